@@ -1,0 +1,151 @@
+// Package store is the contract between a zone and the place that keeps its
+// usage. Package storetest holds every implementation to it.
+package store
+
+import (
+	"context"
+	"encoding/hex"
+	"errors"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+)
+
+// MaxWindows is the most windows that one operation decides together.
+const MaxWindows = 8
+
+// Store keeps usage. It keeps no limits: those come with each operation.
+type Store interface {
+	// Do runs one operation on one key, atomically, and is safe for concurrent
+	// use. A refusal is a result. An error means that the store broke, and the
+	// operation may or may not have run; result is then left as it was.
+	Do(op *Op, result *Result) error
+}
+
+// Backend is a connection to a store that nodes share. Package batch makes a
+// Store of it, and calls Run from one goroutine.
+type Backend interface {
+	// Run finishes every call exactly once, though it may do so after it
+	// returns. It gives up when ctx ends, and never repeats a call that may
+	// have run.
+	Run(ctx context.Context, calls []*Call)
+
+	// Close waits for unfinished calls and frees the connection.
+	Close()
+}
+
+// ErrBusy means that a store's queue was full and the operation did not run.
+var ErrBusy = errors.New("the store's queue is full")
+
+// Key is the digest of what is being limited.
+type Key [16]byte
+
+// String returns the key's fingerprint.
+func (k Key) String() string { return hex.EncodeToString(k[:]) }
+
+// Limits are the rules for an operation. They never change once in use.
+type Limits struct {
+	// Zone and Algorithm together name a set of keys.
+	Zone      string
+	Algorithm algorithms.Algorithm
+
+	// Windows have distinct sizes. Usage is kept for each size, and an
+	// operation leaves the sizes that it does not name alone.
+	Windows []algorithms.Window
+
+	// MaxEntries is the length beyond which a log merges entries.
+	MaxEntries int64
+}
+
+// Kind is what an operation does. The Lua scripts know these numbers.
+type Kind uint8
+
+const (
+	// Take charges Amount to every window if the key is not banned and Cost
+	// fits them all. Otherwise it writes nothing. A take of no Amount is a peek.
+	Take Kind = iota
+
+	// Attempt is a Take that charges Amount even when Cost does not fit,
+	// unless the key is banned.
+	Attempt
+
+	// Settle corrects an earlier take. A positive Amount is charged now, even
+	// past the limit. A negative one is returned to where Receipt says it came
+	// from, if that is still there.
+	Settle
+
+	// Ban refuses the key until the time in Amount. It does nothing if the key
+	// is banned already, or was reset since Receipt.
+	Ban
+
+	// Reset forgets the key, and yields no result.
+	Reset
+)
+
+// Op is one operation on one key.
+type Op struct {
+	Kind    Kind
+	Key     Key
+	Limits  *Limits
+	Cost    int64 // 1 to algorithms.MaxUsage
+	Amount  int64
+	Receipt *Receipt
+}
+
+// Receipt says where a charge went.
+type Receipt struct {
+	Generation uint32
+	Stamps     [MaxWindows]int64
+}
+
+// Result is the state of a key after an operation.
+type Result struct {
+	// OK is whether a take was admitted, or a ban began.
+	OK bool
+
+	// Generation tells this life of the key from those before a reset. It is
+	// 0 for a key that the store does not hold.
+	Generation uint32
+
+	// Clock is the store's time. Now is the time of the decision: Clock, or the
+	// key's last change if that is later.
+	Clock, Now int64
+
+	// BannedUntil is later than Now during a ban, and otherwise 0.
+	BannedUntil int64
+
+	// Readings has one element for each window. Its capacity is reused.
+	Readings []Reading
+}
+
+// Reading is the usage of one window. FitEntry is 0 when the result is OK.
+type Reading struct {
+	algorithms.Reading
+
+	// Stamp is the log entry or bucket that the operation charged, or 0.
+	Stamp int64
+}
+
+// Receipt returns what a refund of this result's charge must present.
+func (r *Result) Receipt() *Receipt {
+	receipt := &Receipt{Generation: r.Generation}
+	for i, reading := range r.Readings {
+		receipt.Stamps[i] = reading.Stamp
+	}
+	return receipt
+}
+
+// Status interprets the reading of window i for op.
+func (r *Result) Status(op *Op, i int) algorithms.Status {
+	cost := op.Cost
+	if r.OK {
+		cost = 0
+	}
+	return op.Limits.Algorithm.Status(op.Limits.Windows[i], r.Readings[i].Reading, cost, r.Now, r.Clock)
+}
+
+// Set makes r a copy of other that shares no memory with it.
+func (r *Result) Set(other *Result) {
+	readings := append(r.Readings[:0], other.Readings...)
+	*r = *other
+	r.Readings = readings
+}
