@@ -1,0 +1,191 @@
+// Package ledger applies store operations to one key's usage. The memory store
+// keeps ledgers as they are, and the PostgreSQL store keeps them encoded.
+package ledger
+
+import (
+	"math/rand/v2"
+	"slices"
+	"unsafe"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+// Ledger is the usage of one key under one algorithm. The zero value is a key
+// that was never seen. It is not safe for concurrent use.
+type Ledger struct {
+	changed     int64 // the key's time never runs back past this
+	bannedUntil int64
+	first       window // inline, so that the usual key is one allocation
+	generation  uint32
+	algorithm   algorithms.Algorithm
+}
+
+// Apply runs op at the given time, and reports whether the ledger changed.
+func (l *Ledger) Apply(op *store.Op, clock int64, result *store.Result) (changed bool) {
+	if op.Kind == store.Reset {
+		changed = !l.Empty()
+		*l = Ledger{}
+		return changed
+	}
+
+	now := max(clock, l.changed)
+	banned := l.bannedUntil > now
+	n := len(op.Limits.Windows)
+	readings := slices.Grow(result.Readings[:0], n)[:n]
+	clear(readings)
+
+	ok := false
+	switch {
+	case op.Kind == store.Take || op.Kind == store.Attempt:
+		ok = !banned && l.fits(op, now)
+		if changed = op.Amount > 0 && (ok || op.Kind == store.Attempt && !banned); changed {
+			l.charge(op, now, readings)
+		}
+	case op.Kind == store.Settle && op.Amount > 0:
+		l.charge(op, now, readings)
+		changed = true
+	case l.Empty() || op.Receipt.Generation != l.generation:
+		// The key was reset, so the receipt is for usage that is gone.
+	case op.Kind == store.Settle:
+		l.refund(op)
+		changed = true
+	case !banned && op.Amount > now:
+		l.bannedUntil = op.Amount
+		ok, changed = true, true
+	}
+	if changed {
+		l.changed = now
+	}
+
+	*result = store.Result{OK: ok, Generation: l.generation, Clock: clock, Now: now, Readings: readings}
+	if l.bannedUntil > now {
+		result.BannedUntil = l.bannedUntil
+	}
+	l.read(op, result)
+	return changed
+}
+
+func (l *Ledger) fits(op *store.Op, now int64) bool {
+	for _, limit := range op.Limits.Windows {
+		var usage algorithms.Reading
+		switch w := l.find(limit.Size); {
+		case w == nil:
+		case l.algorithm == algorithms.Counter:
+			usage.Previous, usage.Current = w.buckets(now)
+		default:
+			usage.Current = w.sumFrom(w.firstLive(now))
+		}
+		if !op.Limits.Algorithm.Fits(limit, usage, op.Cost, now) {
+			return false
+		}
+	}
+	return true
+}
+
+func (l *Ledger) charge(op *store.Op, now int64, readings []store.Reading) {
+	if l.Empty() {
+		l.generation = rand.Uint32() | 1
+		l.algorithm = op.Limits.Algorithm
+	}
+	for i, limit := range op.Limits.Windows {
+		w := l.find(limit.Size)
+		if w == nil {
+			w = l.open(limit.Size, now)
+		}
+		if l.algorithm == algorithms.Counter {
+			readings[i].Stamp = w.chargeCounter(op.Amount, now)
+		} else {
+			readings[i].Stamp = w.chargeLog(limit, op.Limits.MaxEntries, op.Amount, now)
+		}
+	}
+	// A size that the config no longer has must not keep its entries for good.
+	for w := &l.first; w != nil; w = w.next {
+		if l.neededUntil(w) <= now {
+			*w = window{size: w.size, next: w.next}
+		}
+	}
+}
+
+func (l *Ledger) refund(op *store.Op) {
+	for i, limit := range op.Limits.Windows {
+		switch w := l.find(limit.Size); {
+		case w == nil:
+		case l.algorithm == algorithms.Counter:
+			w.refundCounter(op.Receipt.Stamps[i], -op.Amount)
+		default:
+			w.refundLog(op.Receipt.Stamps[i], -op.Amount)
+		}
+	}
+}
+
+func (l *Ledger) read(op *store.Op, result *store.Result) {
+	cost := op.Cost
+	if result.OK {
+		cost = 0
+	}
+	for i, limit := range op.Limits.Windows {
+		r := &result.Readings[i].Reading
+		switch w := l.find(limit.Size); {
+		case w == nil:
+		case l.algorithm == algorithms.Counter:
+			r.Previous, r.Current = w.buckets(result.Now)
+		default:
+			w.readLog(limit.Limit, cost, result.Now, r)
+		}
+	}
+}
+
+func (l *Ledger) find(size int64) *window {
+	w := &l.first
+	for w != nil && w.size != size {
+		w = w.next
+	}
+	return w
+}
+
+// open returns an empty window, in the place of an expired one if it can.
+func (l *Ledger) open(size, now int64) *window {
+	w := &l.first
+	for l.neededUntil(w) > now {
+		if w.next == nil {
+			w.next = new(window)
+		}
+		w = w.next
+	}
+	*w = window{size: size, next: w.next}
+	return w
+}
+
+func (l *Ledger) neededUntil(w *window) int64 {
+	if l.algorithm == algorithms.Counter {
+		return w.newest + 2*w.size
+	}
+	return w.newest + w.size
+}
+
+// Empty reports whether the ledger was never charged, or was reset since.
+func (l *Ledger) Empty() bool { return l.generation == 0 }
+
+// Expires returns the time from which the ledger answers as an empty one does.
+func (l *Ledger) Expires() int64 {
+	expires := max(l.changed, l.bannedUntil)
+	for w := &l.first; w != nil; w = w.next {
+		expires = max(expires, l.neededUntil(w))
+	}
+	return expires
+}
+
+// HeapBytes returns the memory that the ledger holds outside itself.
+func (l *Ledger) HeapBytes() int64 {
+	var bytes uintptr
+	for w := &l.first; w != nil; w = w.next {
+		if w.next != nil {
+			bytes += unsafe.Sizeof(*w)
+		}
+		if w.older != nil {
+			bytes += unsafe.Sizeof(*w.older) + uintptr(cap(w.older.data))
+		}
+	}
+	return int64(bytes)
+}

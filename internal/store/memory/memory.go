@@ -1,0 +1,130 @@
+// Package memory is the store that keeps one zone's usage in this process.
+//
+// It takes memory as keys arrive and gives it back when they go idle. At its
+// ceiling it forgets keys, which then start again with a full quota.
+package memory
+
+import (
+	"hash/maphash"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+const shardCount = 64
+
+// Table holds the keys. It outlives a config, so it has no ceiling of its own.
+type Table struct {
+	shards [shardCount]shard
+	seed   maphash.Seed // clients can choose digests, but not their place here
+	clock  func() int64
+
+	keys        atomic.Int64
+	bytes       atomic.Int64
+	sparedBytes atomic.Int64
+	evictions   atomic.Int64
+	evictHand   atomic.Uint32
+}
+
+// Stats describe a table.
+type Stats struct {
+	Keys, Bytes, Evictions int64
+}
+
+// NewTable returns an empty table that reads the given clock, in Unix
+// milliseconds. Its owner calls Sweep or SweepUntil to free idle keys.
+func NewTable(clock func() int64) *Table {
+	return &Table{seed: maphash.MakeSeed(), clock: clock}
+}
+
+var started = time.Now()
+
+// Clock tells Unix milliseconds, and does not follow steps of the system clock.
+func Clock() int64 {
+	return (started.UnixNano() + int64(time.Since(started))) / int64(time.Millisecond)
+}
+
+// Stats returns the table's present size and its evictions so far.
+func (t *Table) Stats() Stats {
+	return Stats{Keys: t.keys.Load(), Bytes: t.bytes.Load(), Evictions: t.evictions.Load()}
+}
+
+// Store is a table under a ceiling.
+type Store struct {
+	Table    *Table
+	MaxBytes int64
+}
+
+// Do implements store.Store, and never fails.
+func (s *Store) Do(op *store.Op, result *store.Result) error {
+	if grew := s.Table.apply(op, result); grew {
+		s.Table.evictDownTo(s.MaxBytes, op.Key)
+	}
+	return nil
+}
+
+func (t *Table) hash(key store.Key) uint64 { return maphash.Comparable(t.seed, key) }
+
+func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
+	hash := t.hash(op.Key)
+	s := &t.shards[hash%shardCount]
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// Read under the lock, or a sweep could drop what still counts at this time.
+	clock := t.clock()
+
+	link := s.find(hash, op.Key)
+	if link == nil {
+		fresh := record{key: op.Key}
+		if !fresh.ledger.Apply(op, clock, result) {
+			return false
+		}
+		r := t.insert(s, hash, fresh)
+		t.touch(s, r, op, result)
+		return true
+	}
+
+	r := *link
+	if op.Kind == store.Reset {
+		t.remove(s, link)
+		return false
+	}
+	before := r.bytes()
+	r.ledger.Apply(op, clock, result)
+	growth := r.bytes() - before
+	if growth != 0 {
+		t.bytes.Add(growth)
+		if r.sparedUntil != 0 {
+			t.sparedBytes.Add(growth)
+		}
+	}
+	t.touch(s, r, op, result)
+	return growth > 0
+}
+
+// touch notes what eviction needs to know: that the key was just seen, and for
+// how long it is out of quota.
+func (t *Table) touch(s *shard, r *record, op *store.Op, result *store.Result) {
+	s.ticks++
+	r.seen = s.ticks
+
+	until := result.BannedUntil
+	for i, w := range op.Limits.Windows {
+		usage := result.Readings[i].Reading
+		if usage.Current+usage.Previous+op.Cost > w.Limit && !op.Limits.Algorithm.Fits(w, usage, min(op.Cost, w.Limit), result.Now) {
+			until = max(until, result.Now+w.Size)
+		}
+	}
+	t.spare(r, until)
+}
+
+func (t *Table) spare(r *record, until int64) {
+	switch {
+	case r.sparedUntil == 0 && until != 0:
+		t.sparedBytes.Add(r.bytes())
+	case r.sparedUntil != 0 && until == 0:
+		t.sparedBytes.Add(-r.bytes())
+	}
+	r.sparedUntil = until
+}
