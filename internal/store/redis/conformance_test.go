@@ -1,0 +1,55 @@
+package redis
+
+import (
+	"testing"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/storetest"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+)
+
+func open(t testing.TB, o Options) store.Store {
+	o.Prefix, o.Timeout = "srl", 10*time.Second
+	s := New(o)
+	t.Cleanup(s.Close)
+	return s
+}
+
+func conform(t *testing.T, o Options, servers ...*testserver.Redis) {
+	storetest.Run(t, storetest.Harness{
+		Open: func(t *testing.T, nodes int, clock func() int64) (stores []store.Store) {
+			o.Clock, o.Grace = clock, time.Hour
+			for range nodes {
+				stores = append(stores, open(t, o))
+			}
+			return stores
+		},
+		Dump: func(t *testing.T, zone string) (dump string) {
+			for _, server := range servers {
+				for _, key := range server.Client.Keys(t.Context(), "srl:v1:"+zone+":*").Val() {
+					dump += server.Do("get", key)
+				}
+			}
+			return dump
+		},
+	})
+}
+
+func TestConformance(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t)
+	conform(t, Options{Addresses: []string{server.Address}}, server)
+
+	for _, key := range server.Client.Keys(t.Context(), "*").Val() {
+		if ttl := server.Do("pttl", key); ttl == "-1" {
+			t.Errorf("%s has no TTL", key)
+		}
+	}
+}
+
+func TestConformanceOnCluster(t *testing.T) {
+	t.Parallel()
+	nodes := testserver.StartCluster(t, 0)
+	conform(t, Options{Addresses: []string{nodes[0].Address}, Cluster: true}, nodes...)
+}

@@ -1,0 +1,185 @@
+// Package testserver starts real servers for tests, on free loopback ports,
+// and stops them when the test ends.
+package testserver
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// Program returns the path of a program: the one in the environment variable,
+// or else the first that a candidate (a name on PATH or a glob) finds.
+//
+// A missing program skips the test, or fails it if SRL_REQUIRE_SERVERS is set.
+func Program(t testing.TB, variable string, candidates ...string) string {
+	t.Helper()
+	if path := os.Getenv(variable); path != "" {
+		return path
+	}
+	for _, candidate := range candidates {
+		if matches, _ := filepath.Glob(candidate); filepath.IsAbs(candidate) && len(matches) > 0 {
+			return matches[len(matches)-1]
+		}
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path
+		}
+	}
+	message := fmt.Sprintf("%s is not installed; run scripts/test, or set %s", filepath.Base(candidates[0]), variable)
+	if os.Getenv("SRL_REQUIRE_SERVERS") != "" {
+		t.Fatal(message)
+	}
+	t.Skip(message)
+	return ""
+}
+
+// Port returns a free loopback port and keeps it from other tests, in this
+// process or another, until the test ends. The port 10,000 above is also free,
+// for a Cluster bus.
+//
+// Ports come from below the ephemeral range, so that no outgoing connection
+// takes one while its server is being restarted.
+func Port(t testing.TB) int {
+	t.Helper()
+	for range 1000 {
+		port := 12000 + rand.IntN(10000)
+		// The UDP port of the same number is the reservation.
+		reservation, err := net.ListenPacket("udp", Address(port))
+		if err != nil {
+			continue
+		}
+		t.Cleanup(func() { _ = reservation.Close() })
+		if free(port) && free(port+10000) {
+			return port
+		}
+	}
+	t.Fatal("no free port")
+	return 0
+}
+
+func free(port int) bool {
+	listener, err := net.Listen("tcp", Address(port))
+	return err == nil && listener.Close() == nil
+}
+
+// Address returns the loopback address with the given port.
+func Address(port int) string { return "127.0.0.1:" + strconv.Itoa(port) }
+
+// Dir returns a temporary directory whose path is short enough for a socket.
+func Dir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "srl")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return dir
+}
+
+// Eventually waits until check returns nil, and fails the test after 30 s.
+func Eventually(t testing.TB, what string, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(30 * time.Second)
+	for err := check(); err != nil; err = check() {
+		if time.Now().After(deadline) {
+			t.Fatalf("waiting for %s: %v", what, err)
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+}
+
+// Process is a program that a test runs.
+type Process struct {
+	t       testing.TB
+	command func() *exec.Cmd
+	ready   func() error
+	log     string
+	running *exec.Cmd
+}
+
+// Run starts the command and waits until it is ready.
+func Run(t testing.TB, command func() *exec.Cmd, ready func() error) *Process {
+	t.Helper()
+	p := &Process{t: t, command: command, ready: ready, log: filepath.Join(Dir(t), "log")}
+	t.Cleanup(func() {
+		p.Kill()
+		if log := p.Log(); t.Failed() {
+			t.Logf("the output of %s ends:\n%s", command().Path, log[max(0, len(log)-3000):])
+		}
+	})
+	p.Start()
+	return p
+}
+
+// Start starts the process again after Kill.
+func (p *Process) Start() {
+	p.t.Helper()
+	log, err := os.OpenFile(p.log, os.O_APPEND|os.O_CREATE|os.O_WRONLY, 0o600)
+	if err != nil {
+		p.t.Fatal(err)
+	}
+	defer func() { _ = log.Close() }()
+	cmd := p.command()
+	cmd.Stdout, cmd.Stderr = log, log
+	if err := cmd.Start(); err != nil {
+		p.t.Fatal(err)
+	}
+	p.running = cmd
+	Eventually(p.t, cmd.Path+" to start", p.ready)
+}
+
+// Kill ends the process at once, as a crash would.
+func (p *Process) Kill() {
+	if p.running != nil {
+		p.signal(syscall.SIGKILL)
+		_ = p.running.Wait() // reports only that it was killed
+		p.running = nil
+	}
+}
+
+// Freeze suspends the process. Its sockets still accept, but nothing answers.
+func (p *Process) Freeze() { p.signal(syscall.SIGSTOP) }
+
+// Thaw undoes Freeze.
+func (p *Process) Thaw() { p.signal(syscall.SIGCONT) }
+
+// PID returns the running process's ID.
+func (p *Process) PID() int { return p.running.Process.Pid }
+
+// signal reaches the children too, which PostgreSQL keeps out of its process
+// group. The parent is stopped meanwhile, so that it starts no more.
+func (p *Process) signal(signal syscall.Signal) {
+	_ = p.running.Process.Signal(syscall.SIGSTOP)
+	children, _ := exec.Command("pgrep", "-P", strconv.Itoa(p.PID())).Output()
+	for field := range bytes.FieldsSeq(children) {
+		if pid, err := strconv.Atoi(string(field)); err == nil {
+			_ = syscall.Kill(pid, signal)
+		}
+	}
+	_ = p.running.Process.Signal(signal)
+}
+
+// Log returns all that the process has printed.
+func (p *Process) Log() string {
+	log, _ := os.ReadFile(p.log)
+	return string(log)
+}
+
+// Listening returns a check that something accepts connections at address.
+func Listening(address string) func() error {
+	return func() error {
+		conn, err := net.DialTimeout("tcp", address, time.Second)
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	}
+}

@@ -1,0 +1,142 @@
+package testserver
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	goredis "github.com/redis/go-redis/v9"
+)
+
+// Redis is a running redis-server, or whichever server REDIS_SERVER names.
+type Redis struct {
+	*Process
+	Port    int
+	Address string
+	Client  *goredis.Client
+}
+
+// StartRedis starts a standalone server with the given extra lines of config.
+func StartRedis(t testing.TB, config ...string) *Redis {
+	t.Helper()
+	return startRedis(t, nil, append([]string{`save ""`, "repl-diskless-sync no"}, config...))
+}
+
+func startRedis(t testing.TB, flags, config []string) *Redis {
+	t.Helper()
+	program := Program(t, "REDIS_SERVER", "redis-server", "valkey-server")
+	r := &Redis{Port: Port(t)}
+	r.Address = Address(r.Port)
+	dir := Dir(t)
+	file := filepath.Join(dir, "redis.conf")
+	text := fmt.Sprintf("bind 127.0.0.1\nport %d\ndir %s\n%s\n", r.Port, dir, strings.Join(config, "\n"))
+	if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	r.Process = Run(t, func() *exec.Cmd { return exec.Command(program, append([]string{file}, flags...)...) }, Listening(r.Address))
+	r.Client = goredis.NewClient(&goredis.Options{Addr: r.Address, Protocol: 2, DisableIdentity: true})
+	t.Cleanup(func() { _ = r.Client.Close() })
+	return r
+}
+
+// Do runs a command that must succeed, and returns its reply as text.
+func (r *Redis) Do(args ...any) string {
+	r.t.Helper()
+	reply, err := r.Client.Do(context.Background(), args...).Result()
+	if err != nil {
+		r.t.Fatalf("%v: %v", args, err)
+	}
+	return fmt.Sprint(reply)
+}
+
+// Await waits until the reply to a command contains want.
+func (r *Redis) Await(want string, args ...any) {
+	r.t.Helper()
+	Eventually(r.t, fmt.Sprintf("%q from %v", want, args), func() error {
+		reply, err := r.Client.Do(context.Background(), args...).Result()
+		if err == nil && !strings.Contains(fmt.Sprint(reply), want) {
+			return fmt.Errorf("got %v", reply)
+		}
+		return err
+	})
+}
+
+// ScriptCalls returns how many scripts the server has run.
+func (r *Redis) ScriptCalls() (total int) {
+	r.t.Helper()
+	for line := range strings.Lines(r.Do("info", "commandstats")) {
+		if _, stats, found := strings.Cut(line, ":calls="); found && strings.HasPrefix(line, "cmdstat_eval") {
+			calls, _, _ := strings.Cut(stats, ",")
+			n, _ := strconv.Atoi(calls)
+			total += n
+		}
+	}
+	return total
+}
+
+// SentinelMaster is the name under which StartSentinel's master is watched.
+const SentinelMaster = "limits"
+
+// StartSentinel starts a master, its replica, and a Sentinel that can fail
+// over from one to the other. The extra config is the Sentinel's.
+func StartSentinel(t testing.TB, config ...string) (sentinel, master, replica *Redis) {
+	t.Helper()
+	master = StartRedis(t)
+	replica = StartRedis(t, fmt.Sprintf("replicaof 127.0.0.1 %d", master.Port))
+	replica.Await("master_link_status:up", "info", "replication")
+	sentinel = startRedis(t, []string{"--sentinel"}, append([]string{
+		fmt.Sprintf("sentinel monitor %s 127.0.0.1 %d 1", SentinelMaster, master.Port),
+		"sentinel down-after-milliseconds " + SentinelMaster + " 1000",
+		"sentinel failover-timeout " + SentinelMaster + " 3000",
+	}, config...))
+	sentinel.Await("master-link-status ok", "sentinel", "replicas", SentinelMaster)
+	return sentinel, master, replica
+}
+
+// StartCluster starts three masters that share the slots evenly, followed by
+// replicas of the first master.
+func StartCluster(t testing.TB, replicas int) []*Redis {
+	t.Helper()
+	const masters, slots = 3, 16384
+	nodes := make([]*Redis, masters+replicas)
+	for i := range nodes {
+		nodes[i] = StartRedis(t, "cluster-enabled yes", "cluster-node-timeout 2000", "cluster-replica-validity-factor 0", "repl-ping-replica-period 1")
+		nodes[i].Do("cluster", "set-config-epoch", i+1)
+		if i < masters {
+			args := []any{"cluster", "addslots"}
+			for slot := i * slots / masters; slot < (i+1)*slots/masters; slot++ {
+				args = append(args, slot)
+			}
+			nodes[i].Do(args...)
+		}
+		for _, other := range nodes[:i] {
+			nodes[i].Do("cluster", "meet", "127.0.0.1", other.Port)
+		}
+	}
+	first := nodes[0].Do("cluster", "myid")
+	for _, replica := range nodes[masters:] {
+		replica.Await("OK", "cluster", "replicate", first)
+		replica.Await("master_link_status:up", "info", "replication")
+	}
+	for _, node := range nodes {
+		node.Await("cluster_state:ok", "cluster", "info")
+		if replicas > 0 {
+			node.Await("slave "+first, "cluster", "nodes")
+		}
+	}
+	return nodes
+}
+
+// Addresses returns the servers' addresses.
+func Addresses(servers []*Redis) []string {
+	addresses := make([]string, len(servers))
+	for i, server := range servers {
+		addresses[i] = server.Address
+	}
+	return addresses
+}
