@@ -1,0 +1,102 @@
+package key
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"unicode/utf8"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+// Key is who or what a request counts against.
+type Key struct {
+	Digest store.Key
+
+	address netip.Prefix // if the key is an address
+	label   string       // if the key may be shown as text
+}
+
+// Stores hold digests, so what goes into one is a stored format: the first 16
+// bytes of the SHA-256 of a kind, followed by
+//
+//	'a'  the masked address as 16 bytes, and its prefix length as 1
+//	'v'  for each value, its length as a varint and its bytes
+//	'g'  nothing: the key of a global zone
+//	'm'  nothing: the key that requests with a missing key share
+const (
+	kindAddress = 'a'
+	kindValues  = 'v'
+)
+
+var (
+	globalKey = Key{Digest: digest([]byte{'g'}), label: "global"}
+	sharedKey = Key{Digest: digest([]byte{'m'}), label: "(missing)"}
+)
+
+// maxLabel bounds what a client can make a log line or a table hold.
+const maxLabel = 128
+
+func digest(data []byte) store.Key {
+	sum := sha256.Sum256(data)
+	return store.Key(sum[:len(store.Key{})])
+}
+
+func addressKey(address netip.Prefix) Key {
+	var data [18]byte
+	bytes := address.Addr().As16()
+	data[0], data[17] = kindAddress, byte(address.Bits())
+	copy(data[1:], bytes[:])
+	return Key{Digest: digest(data[:]), address: address}
+}
+
+func appendValue(data []byte, value string) []byte {
+	return append(binary.AppendUvarint(data, uint64(len(value))), value...)
+}
+
+// printable returns a bounded copy of text with escapes for all that a terminal
+// or a log reader might act on.
+func printable(text string) string {
+	suffix := ""
+	if len(text) > maxLabel {
+		end := maxLabel
+		for end > maxLabel-utf8.UTFMax && !utf8.RuneStart(text[end]) {
+			end--
+		}
+		text, suffix = text[:end], "…"
+	}
+	quoted := strconv.Quote(text)
+	return quoted[1:len(quoted)-1] + suffix
+}
+
+// String returns the key as logs and the admin API show it: an address as it
+// is, and anything else as its fingerprint unless the template shows keys. It
+// holds no control characters.
+func (k Key) String() string {
+	switch {
+	case k.address.IsValid():
+		return formatAddress(k.address)
+	case k.label != "":
+		return k.label
+	}
+	return k.Digest.String()
+}
+
+func formatAddress(address netip.Prefix) string {
+	if address.IsSingleIP() {
+		return address.Addr().String()
+	}
+	return address.String()
+}
+
+// FromFingerprint returns the key that has the given fingerprint.
+func FromFingerprint(fingerprint string) (Key, error) {
+	bytes, err := hex.DecodeString(fingerprint)
+	if err != nil || len(bytes) != len(store.Key{}) {
+		return Key{}, fmt.Errorf("a fingerprint is %d hexadecimal digits", 2*len(store.Key{}))
+	}
+	return Key{Digest: store.Key(bytes)}, nil
+}

@@ -1,0 +1,160 @@
+package key
+
+import (
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+)
+
+// part is one placeholder of a template.
+type part struct {
+	placeholder Placeholder
+	source      source
+	name        string // of the header, query parameter or cookie
+}
+
+type source uint8
+
+const (
+	fromReplacer source = iota
+	fromClientIP
+	fromPeer
+	fromHeader
+	fromQuery
+	fromCookie
+	fromHost
+	fromPath
+	fromCertificate
+)
+
+// finding is what became of looking for a value. The worst of a key's counts.
+type finding uint8
+
+const (
+	found finding = iota
+	missing
+	unknown
+	ambiguous
+)
+
+func newPart(p Placeholder) part {
+	for prefix, source := range map[string]source{HeaderPrefix: fromHeader, QueryPrefix: fromQuery, CookiePrefix: fromCookie} {
+		if name, ok := strings.CutPrefix(string(p), prefix); ok {
+			if source == fromHeader {
+				name = http.CanonicalHeaderKey(name)
+			}
+			return part{p, source, name}
+		}
+	}
+	if strings.HasPrefix(string(p), "http.request.tls.client.") {
+		return part{placeholder: p, source: fromCertificate}
+	}
+	return part{placeholder: p, source: map[Placeholder]source{
+		ClientIP:                     fromClientIP,
+		RemoteHost:                   fromPeer,
+		"http.request.host":          fromHost,
+		"http.request.hostport":      fromHost,
+		"http.request.uri.path":      fromPath,
+		"http.request.orig_uri.path": fromPath,
+	}[p]}
+}
+
+func (p *part) isAddress() bool { return p.source == fromClientIP || p.source == fromPeer }
+
+func (p *part) address(r *Request) netip.Addr {
+	if p.source == fromClientIP {
+		return r.ClientIP
+	}
+	if host, _, err := net.SplitHostPort(r.HTTP.RemoteAddr); err == nil {
+		return ParseAddress(host)
+	}
+	return ParseAddress(r.HTTP.RemoteAddr)
+}
+
+// value returns the raw value of a part that is not an address.
+func (p *part) value(r *Request) (string, finding) {
+	switch p.source {
+	case fromHeader:
+		return single(r.HTTP.Header[p.name])
+	case fromCookie:
+		return single(cookies(r.HTTP.Header["Cookie"], p.name))
+	case fromQuery:
+		query, err := url.ParseQuery(r.HTTP.URL.RawQuery)
+		if err != nil && !query.Has(p.name) {
+			return "", ambiguous // a laxer backend may find it in the part that Go rejects
+		}
+		return single(query[p.name])
+	case fromCertificate:
+		if r.HTTP.TLS == nil || len(r.HTTP.TLS.PeerCertificates) == 0 {
+			return "", missing // Caddy would give the fingerprint of nothing
+		}
+	}
+	value, known := r.Values.GetString(string(p.placeholder))
+	switch {
+	case !known:
+		return "", unknown
+	case value == "":
+		return "", missing
+	}
+	return value, found
+}
+
+// normal makes one value of the spellings that reach the same resource.
+func (p *part) normal(value string) string {
+	switch p.source {
+	case fromHost:
+		return strings.Trim(strings.ToLower(value), "[].")
+	case fromPath:
+		return caddyhttp.CleanPath(strings.ToLower(value), true)
+	}
+	return value
+}
+
+func single(values []string) (string, finding) {
+	for _, value := range values {
+		if value != values[0] {
+			return "", ambiguous
+		}
+	}
+	if len(values) == 0 || values[0] == "" {
+		return "", missing
+	}
+	return values[0], found
+}
+
+// cookies is laxer than net/http, which drops values that backends accept.
+// Names match in any case, as they do in Caddy.
+func cookies(lines []string, name string) (values []string) {
+	for _, line := range lines {
+		for pair := range strings.SplitSeq(line, ";") {
+			if n, value, _ := strings.Cut(pair, "="); strings.EqualFold(strings.TrimSpace(n), name) {
+				values = append(values, strings.Trim(strings.TrimSpace(value), `"`))
+			}
+		}
+	}
+	return values
+}
+
+// ParseAddress returns the address in text in the form that keys use, or the
+// zero address if there is none.
+func ParseAddress(text string) netip.Addr {
+	address, _ := netip.ParseAddr(text)
+	return address.Unmap().WithZone("")
+}
+
+// ParseRange reads a CIDR range or a single address.
+func ParseRange(text string) (netip.Prefix, bool) {
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil {
+		address := ParseAddress(text)
+		return netip.PrefixFrom(address, address.BitLen()), address.IsValid()
+	}
+	if prefix.Addr().Is4In6() && prefix.Bits() >= 96 {
+		prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-96)
+	}
+	return prefix.Masked(), true
+}

@@ -1,0 +1,247 @@
+// Package key finds who or what a request counts against.
+package key
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+)
+
+// Default is the template of a zone that names none.
+const Default = "{" + string(ClientIP) + "}"
+
+// The prefix lengths by which addresses are grouped, unless configured.
+const (
+	DefaultIPv4Prefix = 32
+	DefaultIPv6Prefix = 64
+)
+
+// Missing is what to do with a request that lacks a value of its key.
+type Missing string
+
+// The choices of on_missing_key.
+const (
+	MissingIP     Missing = "ip"
+	MissingSkip   Missing = "skip"
+	MissingReject Missing = "reject"
+	MissingShared Missing = "shared"
+)
+
+// Options shape a template's keys.
+type Options struct {
+	IPv4Prefix, IPv6Prefix int
+	OnMissing              Missing
+
+	// Show makes keys print their values instead of their fingerprint.
+	Show bool
+
+	// Warn, if set, hears once of each kind of trouble that only requests reveal.
+	Warn func(message string)
+}
+
+// Template makes keys. It is safe for concurrent use.
+type Template struct {
+	Options
+	parts []part // none in a global zone
+
+	warnedUnknown, warnedNoAddress sync.Once
+}
+
+// Request is what a template reads.
+type Request struct {
+	HTTP     *http.Request
+	ClientIP netip.Addr // from ParseAddress
+
+	// Values gives the placeholders that are not addresses, headers, query
+	// parameters or cookies. A caddy.Replacer does.
+	Values interface {
+		GetString(placeholder string) (value string, known bool)
+	}
+}
+
+// Outcome says whether a request has a key.
+type Outcome uint8
+
+// A request is counted under its key, passed uncounted, or answered with 400.
+const (
+	Counted Outcome = iota
+	Skipped
+	Rejected
+)
+
+// Parse splits a template, or reads the word global. The text between
+// placeholders is the same for every request, so it is no part of a key.
+func Parse(text string, options Options) (*Template, error) {
+	t := &Template{Options: options}
+	if strings.EqualFold(text, "global") {
+		return t, nil
+	}
+	text = Expand(text)
+	if strings.ContainsAny(placeholderPattern.ReplaceAllString(text, ""), "{}") {
+		return nil, fmt.Errorf("%q has a stray brace; write placeholders as in {header.X-Api-Key}", text)
+	}
+	for _, match := range placeholderPattern.FindAllString(text, -1) {
+		p, err := ParsePlaceholder(match)
+		if err != nil {
+			return nil, err
+		}
+		if p == "http.request.remote" {
+			return nil, errors.New("{remote} includes the port, so each connection would get its own quota; write {client_ip}")
+		}
+		t.parts = append(t.parts, newPart(p))
+	}
+	if len(t.parts) == 0 {
+		return nil, fmt.Errorf("%q has no placeholder, so all clients would share it; write global for that, or a placeholder such as {client_ip}", text)
+	}
+	return t, nil
+}
+
+// Placeholders returns what the template reads, in order.
+func (t *Template) Placeholders() []Placeholder {
+	placeholders := make([]Placeholder, len(t.parts))
+	for i, p := range t.parts {
+		placeholders[i] = p.placeholder
+	}
+	return placeholders
+}
+
+// Warnings returns what is legal in the template but probably not meant.
+func (t *Template) Warnings() (warnings []string) {
+	for _, p := range t.parts {
+		switch {
+		case p.source != fromHeader:
+		case slices.Contains([]string{"X-Forwarded-For", "X-Real-Ip", "Forwarded", "Cf-Connecting-Ip", "True-Client-Ip"}, p.name):
+			warnings = append(warnings, "clients can forge "+p.name+" to get fresh keys; set trusted_proxies and use {client_ip}")
+		case p.name == "Host":
+			warnings = append(warnings, "Host is not among the request's headers, so the key is always missing; use {host}")
+		case strings.ContainsAny(p.name, "_."):
+			warnings = append(warnings, "Caddy drops the request header "+p.name+" unless the server allows it, because of its _ or .")
+		}
+	}
+	return warnings
+}
+
+// Of returns the request's key.
+func (t *Template) Of(r *Request) (Key, Outcome) {
+	if len(t.parts) == 0 {
+		return globalKey, Counted
+	}
+	if len(t.parts) == 1 && t.parts[0].isAddress() {
+		if address := t.parts[0].address(r); address.IsValid() {
+			return addressKey(t.mask(address)), Counted
+		}
+		return t.fallBack(r, missing)
+	}
+
+	values := make([]string, 0, 4)
+	worst := found
+	for i := range t.parts {
+		value, finding := t.valueOf(&t.parts[i], r)
+		values, worst = append(values, value), max(worst, finding)
+	}
+	if worst != found {
+		return t.fallBack(r, worst)
+	}
+	return t.valuesKey(values), Counted
+}
+
+func (t *Template) valueOf(p *part, r *Request) (string, finding) {
+	if p.isAddress() {
+		if address := p.address(r); address.IsValid() {
+			return formatAddress(t.mask(address)), found
+		}
+		return "", missing
+	}
+	value, finding := p.value(r)
+	if finding == unknown {
+		t.warn(&t.warnedUnknown, "the key's placeholder "+p.placeholder.String()+" is unknown when the limiter runs, so the key is missing; "+
+			"if authentication sets it, put that and then sliding_ratelimit inside route { }")
+	}
+	return p.normal(value), finding
+}
+
+func (t *Template) valuesKey(values []string) Key {
+	data := append(make([]byte, 0, 128), kindValues)
+	for _, value := range values {
+		data = appendValue(data, value)
+	}
+	k := Key{Digest: digest(data)}
+	if t.Show {
+		k.label = printable(strings.Join(values, " "))
+	}
+	return k
+}
+
+// fallBack never lets an ambiguous key skip the limit, since the backend may
+// well honour one of its values.
+func (t *Template) fallBack(r *Request, why finding) (Key, Outcome) {
+	switch {
+	case t.OnMissing == MissingReject:
+		return Key{}, Rejected
+	case t.OnMissing == MissingSkip && why != ambiguous:
+		return Key{}, Skipped
+	case t.OnMissing == MissingShared && why != ambiguous:
+		return sharedKey, Counted
+	case !r.ClientIP.IsValid():
+		t.warn(&t.warnedNoAddress, "requests have no client address, as on a unix socket, so they share one count; set trusted_proxies_unix or another key")
+		return sharedKey, Counted
+	}
+	return addressKey(t.mask(r.ClientIP)), Counted
+}
+
+func (t *Template) warn(once *sync.Once, message string) {
+	if t.Warn != nil {
+		once.Do(func() { t.Warn(message) })
+	}
+}
+
+func (t *Template) mask(address netip.Addr) netip.Prefix {
+	bits := t.IPv6Prefix
+	if address.Is4() {
+		bits = t.IPv4Prefix
+	}
+	return netip.PrefixFrom(address, bits).Masked()
+}
+
+// FromAddress returns the key of a client address, or of a range as keys show it.
+func (t *Template) FromAddress(text string) (Key, error) {
+	given, ok := ParseRange(text)
+	if !ok {
+		return Key{}, errors.New("the value is not an IP address")
+	}
+	masked := t.mask(given.Addr())
+	if given.Bits() < masked.Bits() {
+		return Key{}, fmt.Errorf("%s spans many keys, as the zone counts each /%d apart", given, masked.Bits())
+	}
+	return addressKey(masked), nil
+}
+
+// FromValues returns the key of a request whose placeholders have these values.
+func (t *Template) FromValues(values []string) (Key, error) {
+	switch {
+	case len(t.parts) == 0 && len(values) == 1 && strings.EqualFold(values[0], globalKey.label):
+		return globalKey, nil
+	case len(t.parts) == 0:
+		return Key{}, errors.New(`the zone's only key is "global"`)
+	case len(values) == 1 && values[0] == sharedKey.label:
+		return sharedKey, nil
+	case len(values) != len(t.parts):
+		return Key{}, fmt.Errorf("the zone's key takes %d values, for %v, but got %d", len(t.parts), t.Placeholders(), len(values))
+	}
+	normal := make([]string, len(values))
+	for i, p := range t.parts {
+		normal[i] = p.normal(values[i])
+		if p.isAddress() {
+			k, err := t.FromAddress(values[i])
+			if err != nil || len(t.parts) == 1 {
+				return k, err
+			}
+			normal[i] = k.String()
+		}
+	}
+	return t.valuesKey(normal), nil
+}
