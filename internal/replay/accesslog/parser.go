@@ -1,0 +1,80 @@
+package accesslog
+
+import (
+	"bytes"
+	"regexp"
+
+	"github.com/valyala/fastjson"
+)
+
+// parser reads single lines. It tells the format anew for each, and ignores
+// whatever journald, syslog or Docker put in front.
+type parser struct {
+	Options
+	json  fastjson.Parser
+	times timeParser
+
+	unwrapped  []byte
+	timeFields int // how many words the last console line's time had
+}
+
+func newParser(options Options) *parser {
+	return &parser{Options: options, times: newTimeParser(options.TimeLayout), timeFields: 2}
+}
+
+// logLevel marks the console lines of Caddy and the error lines of nginx and Apache.
+var logLevel = regexp.MustCompile(`(?:\s|\[|:|\dm|#011)(?:DEBUG|INFO|WARN|ERROR|(?:debug|info|notice|warn|error|crit)\])`)
+
+// parse returns the request of a trimmed line, or an error that wraps a reason.
+func (p *parser) parse(line []byte) (Entry, error) {
+	prefix, object := p.splitJSON(line)
+	if message := wrappedMessage(object); message != nil {
+		p.unwrapped = append(p.unwrapped[:0], trim(message)...) // the next parse reuses message
+		line = p.unwrapped
+		prefix, object = p.splitJSON(line)
+	}
+	if object != nil {
+		return p.parseCaddy(prefix, object)
+	}
+	if before, stamp, after, found := cutCommonTime(line); found {
+		return p.parseCommon(string(before), string(stamp), after)
+	}
+	switch {
+	case bytes.Contains(line, []byte(`{"`)) || bytes.HasSuffix(line, []byte("{")):
+		return Entry{}, errBrokenJSON
+	case logLevel.Match(line):
+		return Entry{}, errOtherLog
+	}
+	return Entry{}, errUnknown
+}
+
+// splitJSON returns the object that ends the line, if one does, and what precedes it.
+func (p *parser) splitJSON(line []byte) (prefix []byte, object *fastjson.Value) {
+	start := bytes.IndexByte(line, '{')
+	if start < 0 || line[len(line)-1] != '}' {
+		return nil, nil
+	}
+	object, err := p.json.ParseBytes(line[start:])
+	if err != nil {
+		return nil, nil
+	}
+	return line[:start], object
+}
+
+// wrappedMessage returns the line inside a record of Docker's json-file driver
+// or of journalctl -o json.
+func wrappedMessage(object *fastjson.Value) []byte {
+	if object == nil || object.Exists("request") {
+		return nil
+	}
+	if message := object.GetStringBytes("log"); message != nil {
+		return message
+	}
+	return object.GetStringBytes("MESSAGE")
+}
+
+// trim also drops the zeros that a file has after it was truncated in place,
+// the byte-order marks of files that were joined, and a DOS end-of-file mark.
+func trim(line []byte) []byte {
+	return bytes.TrimPrefix(bytes.Trim(line, " \t\r\n\x00\x1a"), []byte("\ufeff"))
+}

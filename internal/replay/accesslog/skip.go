@@ -1,0 +1,78 @@
+package accesslog
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+)
+
+// reason is why a line gives no request. There are few, so a tally stays small.
+type reason string
+
+func (r reason) Error() string { return string(r) }
+
+const (
+	errOtherLog   reason = "a log message, not an access log entry"
+	errUnknown    reason = "not in Caddy's JSON or console format, nor in Common or Combined format"
+	errBrokenJSON reason = "JSON that is cut off, damaged or spread over several lines"
+	errCutOff     reason = "cut off"
+	errTooLong    reason = "longer than 1 MiB"
+	errNoTime     reason = "no time of the request"
+	errTime       reason = "a time in an unknown format"
+	errDuration   reason = "an impossible duration"
+	errClient     reason = "a client that is not an IP address"
+	errNotHTTP    reason = "not an HTTP request"
+	errTruncated  reason = "the compressed file ends early"
+)
+
+// with names the offending value, bounded and with control characters escaped.
+func (r reason) with(value string) error {
+	return fmt.Errorf("%w, %.40q", r, value)
+}
+
+// Skip counts the lines that were passed over for one reason.
+type Skip struct {
+	Reason string `json:"reason"` // as worded for the first of them
+	Lines  int64  `json:"lines"`
+	First  Place  `json:"first"`
+
+	kind reason
+}
+
+// tally is ordered by first occurrence.
+type tally []Skip
+
+func (t *tally) skip(place Place, why error) {
+	kind, _ := errors.AsType[reason](why)
+	t.add(Skip{Reason: why.Error(), Lines: 1, First: place, kind: kind})
+}
+
+func (t *tally) add(skip Skip) {
+	if i := slices.IndexFunc(*t, func(s Skip) bool { return s.kind == skip.kind }); i >= 0 {
+		(*t)[i].Lines += skip.Lines
+		return
+	}
+	*t = append(*t, skip)
+}
+
+// whyUnusable explains a file of which every line was skipped.
+func (t tally) whyUnusable(file string) error {
+	if len(t) == 0 {
+		return fmt.Errorf("%s has no usable line: it is empty", file)
+	}
+	// Caddy's other messages are a cause only if nothing else went wrong.
+	i := slices.IndexFunc(t, func(s Skip) bool { return s.kind != errOtherLog })
+	if i < 0 {
+		return fmt.Errorf("%s has no usable line: it holds log messages but no access log entry; Caddy writes those for sites with the log directive", file)
+	}
+	return fmt.Errorf("%s has no usable line: line %d: %s", file, t[i].First.Line, t[i].Reason)
+}
+
+// printable returns a file's name as it is, unless a terminal might act on it.
+func printable(name string) string {
+	if strconv.CanBackquote(name) && !slices.ContainsFunc([]rune(name), func(r rune) bool { return !strconv.IsPrint(r) }) {
+		return name
+	}
+	return strconv.Quote(name)
+}

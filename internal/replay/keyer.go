@@ -1,0 +1,145 @@
+package replay
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+)
+
+// redactedValue is what Caddy logs in the place of credentials.
+const redactedValue = "REDACTED"
+
+// keyer finds the keys of logged requests, and knows why when it finds none.
+type keyer struct {
+	template *key.Template
+	strict   *key.Template // the same, but it tells when a key is missing
+	parts    []keyPart
+
+	headers, fields []string // what the log must be read for
+
+	found, missing, redacted int64
+}
+
+// keyPart is one placeholder of the template.
+type keyPart struct {
+	placeholder key.Placeholder
+	header      string        // that holds the value, if one does
+	alone       *key.Template // strict
+	seen        bool
+	wasRedacted bool
+}
+
+func newKeyer(text string, options key.Options) (*keyer, error) {
+	template, err := key.Parse(text, options)
+	if err != nil {
+		return nil, err
+	}
+	k := &keyer{template: template}
+	options.OnMissing = key.MissingReject
+	if k.strict, err = key.Parse(text, options); err != nil {
+		return nil, err
+	}
+	for _, p := range template.Placeholders() {
+		part := keyPart{placeholder: p, header: headerOf(p)}
+		if part.alone, err = key.Parse(p.String(), options); err != nil {
+			return nil, err
+		}
+		switch field, isVar := strings.CutPrefix(string(p), varsPrefix); {
+		case part.header != "":
+			k.headers = append(k.headers, part.header)
+		case isVar && p != key.ClientIP:
+			k.fields = append(k.fields, field)
+		case !isLogged(p):
+			return nil, fmt.Errorf("access logs do not record %s; have Caddy add it with \"log_append name %[1]s\", then replay with {vars.name}", p)
+		}
+		k.parts = append(k.parts, part)
+	}
+	return k, nil
+}
+
+func headerOf(p key.Placeholder) string {
+	if name, ok := strings.CutPrefix(string(p), key.HeaderPrefix); ok {
+		return http.CanonicalHeaderKey(name)
+	}
+	if strings.HasPrefix(string(p), key.CookiePrefix) {
+		return "Cookie"
+	}
+	return ""
+}
+
+func isLogged(p key.Placeholder) bool {
+	if p == key.ClientIP || p == userPlaceholder || p == "http.request.proto" {
+		return true
+	}
+	return slices.ContainsFunc([]string{"uri", "host", "port", "method", "remote.host"}, func(name string) bool {
+		return strings.HasPrefix(unrewritten(string(p)), "http.request."+name)
+	})
+}
+
+// keyOf reports false for a request that is counted under no key.
+func (k *keyer) keyOf(r *request) (key.Key, bool) {
+	for i := range k.parts {
+		if part := &k.parts[i]; part.isRedacted(r) {
+			part.wasRedacted = true
+			k.redacted++
+			return key.Key{}, false
+		}
+	}
+	if found, outcome := k.strict.Of(&r.Request); outcome == key.Counted {
+		k.found++
+		return found, true
+	}
+
+	k.missing++
+	for i := range k.parts {
+		if part := &k.parts[i]; k.found == 0 && !part.seen {
+			_, outcome := part.alone.Of(&r.Request)
+			part.seen = outcome == key.Counted
+		}
+	}
+	fallback, outcome := k.template.Of(&r.Request)
+	return fallback, outcome == key.Counted
+}
+
+// isRedacted also knows the word where a log filter put it.
+func (p *keyPart) isRedacted(r *request) bool {
+	if !p.placeholder.FromClient() {
+		return false
+	}
+	if values := r.HTTP.Header[p.header]; len(values) > 0 && (p.header != "Cookie" || values[0] == redactedValue) {
+		return values[0] == redactedValue
+	}
+	value, _ := r.GetString(string(p.placeholder))
+	return value == redactedValue
+}
+
+// whyNoKey returns an error if not one request had the key.
+func (k *keyer) whyNoKey() error {
+	if k.found > 0 {
+		return nil
+	}
+	if i := slices.IndexFunc(k.parts, func(p keyPart) bool { return p.wasRedacted }); i >= 0 {
+		return fmt.Errorf("the log redacts %s, so all its values look alike; Caddy hides Authorization and cookies unless the server option "+
+			"log_credentials is set, and a log filter can hash a value rather than replace it", k.parts[i].placeholder)
+	}
+	if i := slices.IndexFunc(k.parts, func(p keyPart) bool { return !p.seen }); i >= 0 {
+		return fmt.Errorf("no request in the log has %s; %s", k.parts[i].placeholder, k.parts[i].advice())
+	}
+	return fmt.Errorf("no request in the log has all of %v at once", k.template.Placeholders())
+}
+
+func (p *keyPart) advice() string {
+	name, isVar := strings.CutPrefix(string(p.placeholder), varsPrefix)
+	switch {
+	case p.placeholder == key.ClientIP || p.placeholder == key.RemoteHost:
+		return "a log filter may have hashed or deleted the addresses, or the clients came through a unix socket"
+	case isVar:
+		return fmt.Sprintf("have Caddy record it with \"log_append %s {vars.%[1]s}\"", name)
+	case p.header != "":
+		return "check its name, and that no log filter deletes it; Combined logs hold only Referer and User-Agent"
+	}
+	return "check its name, and that the log's format records it"
+}

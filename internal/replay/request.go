@@ -1,0 +1,79 @@
+package replay
+
+import (
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/replay/accesslog"
+)
+
+const (
+	userPlaceholder = "http.auth.user.id"
+	varsPrefix      = "http.vars."
+)
+
+// request presents log entries to Caddy's matchers and placeholders, and to key
+// templates, as the server would have. One request is refilled for each entry.
+type request struct {
+	key.Request
+	options  accesslog.Options
+	replacer *caddy.Replacer
+	entry    *accesslog.Entry
+}
+
+func newRequest(options accesslog.Options) *request {
+	r := &request{options: options, replacer: caddy.NewEmptyReplacer()}
+	r.HTTP = caddyhttp.PrepareRequest(&http.Request{URL: &url.URL{}, Header: http.Header{}}, r.replacer, nil, nil)
+	r.Values = r
+	return r
+}
+
+func (r *request) fill(entry *accesslog.Entry) {
+	r.entry = entry
+	r.ClientIP = key.ParseAddress(entry.ClientIP)
+	r.HTTP.RemoteAddr = net.JoinHostPort(entry.RemoteIP, "0")
+	r.HTTP.Method, r.HTTP.Host, r.HTTP.Proto = entry.Method, entry.Host, entry.Proto
+	r.HTTP.RequestURI, r.HTTP.URL = entry.URI, parseURI(entry.URI)
+	for i, name := range r.options.Headers {
+		r.HTTP.Header[name] = entry.Headers[i]
+	}
+}
+
+// parseURI also takes what only another server, or a log filter, lets through.
+func parseURI(uri string) *url.URL {
+	if parsed, err := url.ParseRequestURI(uri); err == nil {
+		return parsed
+	}
+	path, query, _ := strings.Cut(uri, "?")
+	return &url.URL{Path: path, RawQuery: query}
+}
+
+// GetString returns the value of a placeholder.
+func (r *request) GetString(placeholder string) (value string, known bool) {
+	if placeholder == userPlaceholder {
+		return r.entry.User, true
+	}
+	if name, ok := strings.CutPrefix(placeholder, varsPrefix); ok {
+		for i, field := range r.options.Fields {
+			if field == name {
+				return r.entry.Fields[i], true
+			}
+		}
+	}
+	return r.replacer.GetString(unrewritten(placeholder))
+}
+
+// unrewritten drops the orig_ from a placeholder, as a log holds only the
+// request that arrived.
+func unrewritten(placeholder string) string {
+	if rest, ok := strings.CutPrefix(placeholder, "http.request.orig_"); ok {
+		return "http.request." + rest
+	}
+	return placeholder
+}
