@@ -75,9 +75,9 @@ func (r *report) smallestLimits() []string {
 }
 
 func (r *report) overview() []string {
-	rows := [][]string{{"requests refused", "keys refused", "candidate"}}
+	rows := [][]string{{"refuses", "from", "candidate"}}
 	for _, c := range r.Candidates {
-		rows = append(rows, []string{share(c.Refused, r.Requests), share(c.KeysRefused, r.Keys), c.name()})
+		rows = append(rows, []string{share(c.Refused, r.Requests, "request"), share(c.KeysRefused, r.Keys, "key"), c.name()})
 	}
 	return table(rows)
 }
@@ -85,8 +85,8 @@ func (r *report) overview() []string {
 func (c *candidateReport) name() string { return c.Rate + " (" + c.Algorithm + ")" }
 
 func (c *candidateReport) paragraphs(r *report) [][]string {
-	verdict := []string{fmt.Sprintf("%s refuses %s of the requests and %s of the keys",
-		c.name(), share(c.Refused, r.Requests), share(c.KeysRefused, r.Keys))}
+	verdict := []string{fmt.Sprintf("%s refuses %s from %s",
+		c.name(), share(c.Refused, r.Requests, "request"), share(c.KeysRefused, r.Keys, "key"))}
 	if c.VersusLog != nil {
 		verdict = append(verdict, c.VersusLog.lines(r.Requests)...)
 	}
@@ -101,8 +101,8 @@ func (c *candidateReport) paragraphs(r *report) [][]string {
 }
 
 func (c *comparisonReport) lines(requests int64) []string {
-	differs := fmt.Sprintf("  Its verdict differs from the log's on %s of the requests: it alone passes %s and refuses %s.",
-		share(c.Differing, requests), humanize.Comma(c.OnlyLogRefused), humanize.Comma(c.OnlyCounterRefused))
+	differs := fmt.Sprintf("  Its verdict differs from the log's on %s: it alone passes %s and refuses %s.",
+		share(c.Differing, requests, "request"), humanize.Comma(c.OnlyLogRefused), humanize.Comma(c.OnlyCounterRefused))
 	worst := c.WorstOvershoot
 	if worst == nil {
 		return []string{differs, "  It never passes more than the limit."}
@@ -115,8 +115,8 @@ func count(n int64, noun string) string {
 	return humanize.Comma(n) + " " + english.PluralWord(int(min(n, 2)), noun, "")
 }
 
-func share(part, whole int64) string {
-	return humanize.Comma(part) + " (" + percent(float64(part)/float64(whole)) + ")"
+func share(part, whole int64, noun string) string {
+	return count(part, noun) + " (" + percent(float64(part)/float64(whole)) + ")"
 }
 
 // percent never rounds some down to none.

@@ -89,7 +89,7 @@ const maxTimeFields = 6
 // readConsoleTime looks from the right, since a prefix may hold a time of its
 // own, and goes by words, since journald and syslog do not keep the tabs.
 func (p *parser) readConsoleTime(entry *Entry, columns string) error {
-	words := strings.Fields(strings.ReplaceAll(columns, "#011", " "))
+	words := splitWords(columns)
 	if len(words) < 2 {
 		return errNoTime
 	}

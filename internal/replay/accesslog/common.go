@@ -22,7 +22,7 @@ func cutCommonTime(line []byte) (before, stamp, after []byte, found bool) {
 
 func (p *parser) parseCommon(before, stamp string, after []byte) (Entry, error) {
 	entry := Entry{Headers: make([][]string, len(p.Headers)), Fields: make([]string, len(p.Fields))}
-	if err := readClient(&entry, strings.Fields(before)); err != nil {
+	if err := readClient(&entry, splitWords(before)); err != nil {
 		return Entry{}, err
 	}
 	if !p.times.readText(&entry, stamp) {

@@ -3,6 +3,7 @@ package accesslog
 import (
 	"bytes"
 	"regexp"
+	"strings"
 
 	"github.com/valyala/fastjson"
 )
@@ -54,6 +55,9 @@ func (p *parser) splitJSON(line []byte) (prefix []byte, object *fastjson.Value) 
 	if start < 0 || line[len(line)-1] != '}' {
 		return nil, nil
 	}
+	if _, _, _, common := cutCommonTime(line[:start]); common {
+		return nil, nil
+	}
 	object, err := p.json.ParseBytes(line[start:])
 	if err != nil {
 		return nil, nil
@@ -71,6 +75,18 @@ func wrappedMessage(object *fastjson.Value) []byte {
 		return message
 	}
 	return object.GetStringBytes("MESSAGE")
+}
+
+// splitWords splits at blanks, and at tabs as syslog escapes them. It drops the
+// codes with which Caddy and Docker colour words.
+func splitWords(text string) []string {
+	var plain strings.Builder
+	for text != "" {
+		before, code, _ := strings.Cut(text, "\x1b[")
+		plain.WriteString(before)
+		_, text, _ = strings.Cut(code, "m")
+	}
+	return strings.Fields(strings.ReplaceAll(plain.String(), "#011", " "))
 }
 
 // trim also drops the zeros that a file has after it was truncated in place,
