@@ -2,6 +2,7 @@ package accesslog
 
 import (
 	"math"
+	"strconv"
 	"time"
 
 	"github.com/valyala/fastjson"
@@ -16,15 +17,17 @@ func (p *parser) readDuration(entry *Entry, value *fastjson.Value) error {
 	if value == nil {
 		return nil
 	}
-	if value.Type() != fastjson.TypeNumber {
-		duration, err := time.ParseDuration(text(value))
-		if err != nil || duration < 0 || duration > maxDuration {
+	number, err := value.Float64()
+	if err != nil {
+		if duration, err := time.ParseDuration(text(value)); err == nil {
+			return entry.setDuration(float64(duration), time.Nanosecond)
+		}
+		// Log shippers turn numbers into strings.
+		if number, err = strconv.ParseFloat(text(value), 64); err != nil {
 			return errDuration.with(text(value))
 		}
-		entry.Duration = duration
-		return nil
 	}
-	switch number := value.GetFloat64(); {
+	switch {
 	case p.DurationUnit != 0:
 		return entry.setDuration(number, p.DurationUnit)
 	case number > 0 && number == math.Trunc(number):

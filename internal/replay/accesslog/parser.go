@@ -41,7 +41,7 @@ func (p *parser) parse(line []byte) (Entry, error) {
 		return p.parseCommon(string(before), string(stamp), after)
 	}
 	switch {
-	case bytes.Contains(line, []byte(`{"`)) || bytes.HasSuffix(line, []byte("{")):
+	case bytes.Contains(line, []byte(`{"`)) || string(line) == "{" || string(line) == "[":
 		return Entry{}, errBrokenJSON
 	case logLevel.Match(line):
 		return Entry{}, errOtherLog
@@ -49,16 +49,17 @@ func (p *parser) parse(line []byte) (Entry, error) {
 	return Entry{}, errUnknown
 }
 
-// splitJSON returns the object that ends the line, if one does, and what precedes it.
+// splitJSON returns the line's object, if it has one, and what precedes it. Braces
+// in the fields of a Common line make no object.
 func (p *parser) splitJSON(line []byte) (prefix []byte, object *fastjson.Value) {
-	start := bytes.IndexByte(line, '{')
-	if start < 0 || line[len(line)-1] != '}' {
+	start, end := bytes.IndexByte(line, '{'), bytes.LastIndexByte(line, '}')+1
+	if start < 0 || end <= start || bytes.Contains(line[end:], []byte(`"`)) {
 		return nil, nil
 	}
 	if _, _, _, common := cutCommonTime(line[:start]); common {
 		return nil, nil
 	}
-	object, err := p.json.ParseBytes(line[start:])
+	object, err := p.json.ParseBytes(line[start:end])
 	if err != nil {
 		return nil, nil
 	}

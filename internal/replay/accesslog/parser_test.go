@@ -39,6 +39,7 @@ var wrappers = map[string]func(line string) string{
 	"docker logs -t":      func(line string) string { return "2026-03-02T08:00:00.123456789Z " + line },
 	"docker compose logs": func(line string) string { return "\x1b[36mcaddy-1  | \x1b[0m" + line },
 	"docker json-file":    func(line string) string { return `{"log":` + quote(line+"\n") + `,"time":"2026-03-02T08:00:00Z"}` },
+	"coloured":            func(line string) string { return "\x1b[31m" + line + "\x1b[0m" },
 	"kubernetes":          func(line string) string { return "2026-03-02T08:00:00.1Z stdout F " + line },
 }
 
@@ -127,7 +128,7 @@ var commonLines = map[string]string{
 	`192.0.2.1 - -` + commonTail:                                      `192.0.2.1  "" [[] [] []]`,
 	`2001:db8::1 ident ""` + commonTail:                               `2001:db8::1  "" [[] [] []]`,
 	`example.com:443 192.0.2.1 - -` + commonTail:                      `192.0.2.1 example.com:443 "" [[] [] []]`,
-	`192.0.2.1 - 10.0.0.9 - {x}` + commonTail:                         `192.0.2.1  "10.0.0.9 - {x}" [[] [] []]`,
+	`192.0.2.1 - 10.0.0.9 - {}` + commonTail:                          `192.0.2.1  "10.0.0.9 - {}" [[] [] []]`,
 	`192.0.2.1 - -` + commonTail + ` "http://a/" "say \"hi\" \\"`:     `192.0.2.1  "" [["http://a/"] ["say \"hi\" \\"] []]`,
 	`192.0.2.1 - -` + commonTail + ` "-" "\x22\xC3\xA9\q" "10.1.1.1"`: `192.0.2.1  "" [[] ["\"é\\q"] ["10.1.1.1"]]`,
 	`192.0.2.1 - -` + commonTail + ` "-" "${jndi:x}" rt=0.003 up="a"`: `192.0.2.1  "" [[] ["${jndi:x}"] ["a"]]`,

@@ -108,7 +108,7 @@ func TestUnusableFilesNameTheCause(t *testing.T) {
 		"\n":                "has no usable line: it is empty",
 		`{"msg":"started"}`: "has no usable line: it holds log messages but no access log entry",
 		"{}\na,b\n":         "has no usable line: line 2: not in Caddy's JSON or console format",
-		"{\n  \"ts\": 1\n}": "has no usable line: line 1: JSON that is cut off, damaged or spread over several lines",
+		"{\n  \"ts\": 1\n}": "has no usable line: line 1: JSON that is cut off, or is not one entry a line",
 		"BZh91AY":           "pipe this file through bzcat",
 		string(badChecksum): "gzip: invalid checksum",
 		strings.Replace(jsonLine, "1772366400.25", `"1.3.26"`, 1): `line 1: a time in an unknown format, "1.3.26"; give its layout with --time-format`,
@@ -151,6 +151,7 @@ func TestUnitOfWholeDurations(t *testing.T) {
 		inferred  string
 	}{
 		{"0.5 2", 0, 2 * time.Second, "[]"},
+		{`"0.5"`, 0, 500 * time.Millisecond, "[]"},
 		{"12 45000", 0, 45 * time.Second, "[1ms]"},
 		{"0 45000", 0, 45 * time.Second, "[1ms]"},
 		{quick + "45000", 0, 45 * time.Second, "[1ms]"},

@@ -15,7 +15,7 @@ func (r reason) Error() string { return string(r) }
 const (
 	errOtherLog   reason = "a log message, not an access log entry"
 	errUnknown    reason = "not in Caddy's JSON or console format, nor in Common or Combined format"
-	errBrokenJSON reason = "JSON that is cut off, damaged or spread over several lines"
+	errBrokenJSON reason = "JSON that is cut off, or is not one entry a line"
 	errCutOff     reason = "cut off"
 	errTooLong    reason = "longer than 1 MiB"
 	errNoTime     reason = "no time of the request"
