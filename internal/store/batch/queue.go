@@ -28,6 +28,7 @@ type Queue struct {
 
 	mu      sync.Mutex
 	arrived sync.Cond
+	workers sync.WaitGroup
 	running bool
 	closed  bool
 
@@ -62,7 +63,7 @@ func (q *Queue) Add(c *store.Call) {
 	*line = append(*line, c)
 	if !q.running {
 		q.running = true
-		go q.run()
+		q.workers.Go(q.run)
 	}
 	q.arrived.Signal()
 }
@@ -74,6 +75,9 @@ func (q *Queue) Close() {
 	q.closed = true
 	q.arrived.Signal()
 }
+
+// Wait returns when a closed queue has finished its calls and freed its backend.
+func (q *Queue) Wait() { q.workers.Wait() }
 
 func (q *Queue) run() {
 	backend := q.open()

@@ -1,0 +1,205 @@
+// Package zone is the policy around a store: settling, bans, the memory of
+// refusals, and what happens when the store fails. It knows nothing of HTTP.
+package zone
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+)
+
+// Count says which requests use up quota.
+type Count string
+
+// The choices of count.
+const (
+	CountPassed   Count = "passed"
+	CountAttempts Count = "attempts"
+	CountStatus   Count = "status"
+)
+
+// OnError says what decides while a shared store does not.
+type OnError string
+
+// The choices of on_error.
+const (
+	OnErrorLocal OnError = "local"
+	OnErrorAllow OnError = "allow"
+	OnErrorDeny  OnError = "deny"
+)
+
+// Observer hears what a zone asks of its shared store.
+type Observer interface {
+	// StoreAnswered reports a call, or one that a full queue turned away.
+	StoreAnswered(took time.Duration, err error)
+
+	// FellBack reports a decision that was made without the store.
+	FellBack()
+}
+
+// State is what a zone keeps on this node from one config to the next.
+type State struct {
+	// Table is the zone's store, or its fallback if it has a shared one.
+	Table *memory.Table
+
+	clock    func() int64
+	refusals refusals
+	gates    gates
+	stop     chan struct{}
+}
+
+// NewState returns an empty state on the given clock, which tells Unix
+// milliseconds. Close it when no config has the zone any more.
+func NewState(clock func() int64) *State {
+	s := &State{Table: memory.NewTable(clock), clock: clock, stop: make(chan struct{})}
+	go s.Table.SweepUntil(s.stop)
+	return s
+}
+
+// Close stops the sweeping. Requests that are still running may go on using s.
+func (s *State) Close() { close(s.stop) }
+
+// Config is one config's view of a zone.
+type Config struct {
+	Count    Count
+	Ban      int64 // milliseconds; 0 for none
+	MaxBytes int64 // of the state's table
+
+	// Link leads to the shared store, and is nil if there is none.
+	Link     *Link
+	OnError  OnError
+	Observer Observer
+}
+
+// Zone decides requests. It is safe for concurrent use.
+type Zone struct {
+	Config
+	state    *State
+	local    memory.Store
+	patience time.Duration
+}
+
+// New returns a zone that counts on from state. It changes nothing in state, so
+// a config that is then rejected leaves no trace.
+func New(config Config, state *State) *Zone {
+	return &Zone{Config: config, state: state, local: memory.Store{Table: state.Table, MaxBytes: config.MaxBytes}, patience: patience}
+}
+
+// Request is what a zone is asked.
+type Request struct {
+	Key    store.Key
+	Limits *store.Limits // of the request's plan
+
+	// Cost is at most algorithms.MaxUsage. A cost of 0 is decided as 1.
+	Cost int64
+
+	// Observing requests are never kept waiting.
+	Observing bool
+}
+
+// Take decides a request, and writes the decision to t. An allowed ticket must
+// be closed if the zone counts by status. ctx bounds only the wait for other
+// requests' charges to settle.
+func (z *Zone) Take(ctx context.Context, r Request, t *Ticket) {
+	t.begin(z, r)
+	var memo memo
+	if z.Link != nil && z.state.refusals.recall(t, z.state.clock(), &memo) {
+		return
+	}
+
+	if z.Count == CountStatus {
+		z.takeInTurn(ctx, t, r.Observing)
+	} else {
+		z.decide(t)
+	}
+	if t.Verdict != Refused || t.crowded {
+		return
+	}
+	if z.Ban > 0 && z.Count != CountStatus && !t.Banned() {
+		t.ban()
+	}
+	// A remembered refusal is not counted, which an attempt outside a ban must be.
+	if t.shared && (z.Count != CountAttempts || t.Banned()) {
+		z.state.refusals.remember(t, z.state.clock(), memo)
+	}
+}
+
+// decide runs the ticket's take on the store, or does what on_error says.
+func (z *Zone) decide(t *Ticket) {
+	if t.shared = z.Link != nil; t.shared {
+		err := z.callShared(&t.op, &t.result)
+		if err == nil {
+			t.judge()
+			return
+		}
+		t.shared = false
+		z.Observer.FellBack()
+		switch {
+		case z.OnError == OnErrorDeny:
+			t.Verdict, t.Statuses = Unavailable, nil
+			return
+		case z.OnError == OnErrorAllow && !errors.Is(err, store.ErrBusy):
+			// A full queue is a client's doing, so it must not lift the limit.
+			t.Verdict, t.Statuses = Unchecked, nil
+			return
+		}
+	}
+	_ = z.local.Do(&t.op, &t.result) // memory never fails
+	t.judge()
+}
+
+func (z *Zone) callShared(op *store.Op, result *store.Result) error {
+	if !z.Link.Up() {
+		return ErrDown
+	}
+	began := time.Now()
+	err := z.Link.do(op, result)
+	z.Observer.StoreAnswered(time.Since(began), err)
+	return err
+}
+
+// change runs an operation that makes a remembered refusal of its key untrue.
+func (z *Zone) change(shared bool, op *store.Op, result *store.Result) error {
+	if !shared {
+		return z.local.Do(op, result)
+	}
+	defer z.state.refusals.forget(op.Key)
+	return z.callShared(op, result)
+}
+
+// Usage is a key's standing, as an operator sees it.
+type Usage struct {
+	Statuses []algorithms.Status // one for each window
+	BanLeft  int64               // milliseconds; 0 if not banned
+}
+
+// Inspect reads a key's usage and charges nothing. It fails if the zone's
+// shared store does, since this node's fallback is not the whole truth.
+func (z *Zone) Inspect(key store.Key, limits *store.Limits) (Usage, error) {
+	var t Ticket
+	t.begin(z, Request{Key: key, Limits: limits})
+	t.op.Kind = store.Take
+	do := z.local.Do
+	if z.Link != nil {
+		do = z.callShared
+	}
+	if err := do(&t.op, &t.result); err != nil {
+		return Usage{}, err
+	}
+	t.judge()
+	return Usage{Statuses: t.Statuses, BanLeft: t.BanLeft}, nil
+}
+
+// Reset forgets a key's usage and its ban, in the store and in this node's fallback.
+func (z *Zone) Reset(key store.Key, limits *store.Limits) error {
+	op := &store.Op{Kind: store.Reset, Key: key, Limits: limits}
+	var result store.Result
+	if err := z.change(false, op, &result); err != nil || z.Link == nil {
+		return err
+	}
+	return z.change(true, op, &result)
+}
