@@ -137,10 +137,14 @@ func (p *Process) Start() {
 }
 
 // Kill ends the process at once, as a crash would.
-func (p *Process) Kill() {
+func (p *Process) Kill() { p.Stop(syscall.SIGKILL) }
+
+// Stop ends the process with a signal, and waits for that.
+func (p *Process) Stop(signal syscall.Signal) {
 	if p.running != nil {
-		p.signal(syscall.SIGKILL)
-		_ = p.running.Wait() // reports only that it was killed
+		p.signal(signal)
+		p.Thaw()
+		_ = p.running.Wait() // reports only the signal
 		p.running = nil
 	}
 }

@@ -1,0 +1,251 @@
+package postgres
+
+import (
+	"errors"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/storetest"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+)
+
+func options(t *testing.T, url, table string) Options {
+	pool, err := ParseURL(url)
+	name, err2 := ParseTable(table)
+	if err != nil || err2 != nil {
+		t.Fatal(err, err2)
+	}
+	return Options{Pool: pool, Table: name, Timeout: 10 * time.Second}
+}
+
+func connect(t *testing.T, o Options) store.Store {
+	s := New(o)
+	t.Cleanup(func() { s.Close(); s.Wait() })
+	return s
+}
+
+var twoAnHour = &store.Limits{Zone: "api", MaxEntries: 10_000, Windows: []algorithms.Window{{Limit: 2, Size: 3_600_000}}}
+
+func take(s store.Store, limits *store.Limits, key int) (store.Result, error) {
+	var result store.Result
+	err := s.Do(&store.Op{Key: store.Key{byte(key), byte(key >> 8)}, Limits: limits, Cost: 1, Amount: 1}, &result)
+	return result, err
+}
+
+func expectUsed(t *testing.T, s store.Store, key int, want int64) {
+	t.Helper()
+	if result, err := take(s, twoAnHour, key); err != nil || result.Readings[0].Current != want {
+		t.Errorf("got %+v, %v; want %d used", result, err, want)
+	}
+}
+
+func conform(t *testing.T, server *testserver.Postgres, url string) {
+	storetest.Run(t, storetest.Harness{
+		Open: func(t *testing.T, nodes int, clock func() int64) (stores []store.Store) {
+			o := options(t, url, "limits")
+			o.Clock, o.Grace = clock, 200*365*24*time.Hour
+			for range nodes {
+				stores = append(stores, connect(t, o))
+			}
+			return stores
+		},
+		Dump: func(_ *testing.T, zone string) string {
+			return server.Query("SELECT string_agg(expires || ':' || state, '') FROM limits WHERE key LIKE '" + zone + ":%'")
+		},
+	})
+}
+
+func TestConformance(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	server.Query("ALTER DATABASE postgres SET default_transaction_isolation = 'serializable'")
+	conform(t, server, server.URL)
+}
+
+func TestConformanceThroughPgBouncer(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	conform(t, server, testserver.PostgresURL("postgres", testserver.StartPgBouncer(t, server))+"&default_query_exec_mode=exec")
+}
+
+func TestSchema(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+
+	t.Run("many nodes create it at once", func(t *testing.T) {
+		var wg sync.WaitGroup
+		for key := range 12 {
+			s := connect(t, options(t, server.URL, "raced"))
+			wg.Go(func() { expectUsed(t, s, key, 1) })
+		}
+		wg.Wait()
+	})
+	t.Run("a name stays a name", func(t *testing.T) {
+		expectUsed(t, connect(t, options(t, server.URL, `x"; DROP TABLE raced; --$1'`)), 1, 1)
+		if n := server.Query(`SELECT count(*) FROM pg_tables WHERE tablename = 'raced' OR tablename LIKE 'x"; DROP%'`); n != "2" {
+			t.Errorf("%s tables; want 2", n)
+		}
+	})
+	t.Run("the documented SQL serves a role that cannot create", func(t *testing.T) {
+		page, err := os.ReadFile("../../../docs/postgres.md")
+		if err != nil {
+			t.Fatal(err)
+		}
+		_, sql, _ := strings.Cut(string(page), "```sql\n")
+		sql, _, _ = strings.Cut(sql, "```")
+		if want := strings.Join(schema("sliding_ratelimit", false), ";\n"); !strings.HasPrefix(sql, want) {
+			t.Errorf("the docs give\n%s\nbut the store runs\n%s", sql, want)
+		}
+		server.Query("CREATE ROLE caddy LOGIN; REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+		s := connect(t, options(t, testserver.PostgresURL("caddy", server.Address), "sliding_ratelimit"))
+		if _, err := take(s, twoAnHour, 1); err == nil || !strings.Contains(err.Error(), "permission denied") {
+			t.Errorf("without the table: %v", err)
+		}
+		server.Query(sql)
+		expectUsed(t, s, 1, 1)
+	})
+	for comment, want := range map[string]string{"sliding_ratelimit schema 2": "newer than this build", "orders": "lacks the comment"} {
+		t.Run("a table marked "+comment+" is left alone", func(t *testing.T) {
+			server.Query("DROP TABLE IF EXISTS foreign_table; CREATE TABLE foreign_table (key text PRIMARY KEY, expires bigint, state bytea);" +
+				"COMMENT ON TABLE foreign_table IS '" + comment + "'; INSERT INTO foreign_table VALUES ('old', 1, '')")
+			b := open(options(t, server.URL, "foreign_table"))
+			defer b.Close()
+			for _, err := range []error{b.ensureSchema(t.Context()), b.sweep(t.Context())} {
+				if err == nil || !strings.Contains(err.Error(), want) {
+					t.Errorf("got %v; want %q", err, want)
+				}
+			}
+			server.Await("old", "SELECT string_agg(key, '') FROM foreign_table")
+		})
+	}
+	t.Run("a dropped table comes back", func(t *testing.T) {
+		s := connect(t, options(t, server.URL, "dropped"))
+		expectUsed(t, s, 1, 1)
+		server.Query("DROP TABLE dropped")
+		_, _ = take(s, twoAnHour, 2) // finds out
+		expectUsed(t, s, 1, 1)
+	})
+}
+
+func TestOnlyDurableCountsSurviveACrash(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	server.Query("ALTER DATABASE postgres SET synchronous_commit = off")
+	stores := func(t *testing.T, convert bool) (plain, durable, converted store.Store) {
+		d, c := options(t, server.URL, "durable"), options(t, server.URL, "converted")
+		d.Durable, c.Durable = true, convert
+		return connect(t, options(t, server.URL, "plain")), connect(t, d), connect(t, c)
+	}
+	_, _, converted := stores(t, false)
+	expectUsed(t, converted, 2, 1)
+	plain, durable, converted := stores(t, true)
+	expectUsed(t, converted, 1, 1)
+	server.Await("p", "SELECT relpersistence FROM pg_class WHERE relname = 'converted'")
+	expectUsed(t, plain, 1, 1)
+	expectUsed(t, durable, 1, 1)
+
+	server.Kill()
+	server.Start()
+	plain, durable, converted = stores(t, true)
+	expectUsed(t, plain, 1, 1)
+	expectUsed(t, durable, 1, 2)
+	expectUsed(t, converted, 1, 2)
+}
+
+func TestAHeldRowDelaysOnlyItsOwnKey(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	o := options(t, server.URL, "limits")
+	o.Timeout = time.Minute
+	s := connect(t, o)
+	expectUsed(t, s, 0, 1)
+
+	holder, err := pgx.Connect(t.Context(), server.URL)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := holder.Exec(t.Context(), "BEGIN; UPDATE limits SET expires = expires"); err != nil {
+		t.Fatal(err)
+	}
+	held := make(chan store.Result)
+	go func() {
+		result, _ := take(s, twoAnHour, 0)
+		held <- result
+	}()
+	server.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'")
+	for key := 1; key < 20; key++ {
+		expectUsed(t, s, key, 1)
+	}
+	server.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'")
+
+	released, _ := strconv.ParseInt(server.Query(readClock), 10, 64)
+	_ = holder.Close(t.Context())
+	if result := <-held; !result.OK || result.Clock < released {
+		t.Errorf("got %+v; want an admission timed after the release at %d", result, released)
+	}
+}
+
+func TestACorruptRowFailsOnlyItsOwnKeyUntilReset(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	s := connect(t, options(t, server.URL, "limits"))
+	expectUsed(t, s, 0, 1)
+	server.Query("UPDATE limits SET state = 'nonsense'")
+	if _, err := take(s, twoAnHour, 0); !errors.Is(err, ledger.ErrCorrupt) {
+		t.Errorf("got %v", err)
+	}
+	expectUsed(t, s, 1, 1)
+	if err := s.Do(&store.Op{Kind: store.Reset, Limits: twoAnHour}, nil); err != nil {
+		t.Error(err)
+	}
+	expectUsed(t, s, 0, 1)
+}
+
+func TestSteadyLoadLeavesNoBloatAndIdleRowsAreSwept(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	var clock atomic.Int64
+	clock.Store(1_744_934_400_000)
+	o := options(t, server.URL, "limits")
+	o.Clock = clock.Load
+	s := connect(t, o)
+	limits := &store.Limits{Zone: "api", MaxEntries: 10_000, Windows: []algorithms.Window{{Limit: 100, Size: 3000}}}
+
+	const keys, workers = 2500, 50 // more keys than one step of a sweep
+	sizeAfter := func(rounds int) int {
+		for range rounds {
+			clock.Add(1000)
+			var wg sync.WaitGroup
+			for worker := range workers {
+				wg.Go(func() {
+					for key := worker; key < keys; key += workers {
+						if _, err := take(s, limits, key); err != nil {
+							t.Error(err)
+						}
+					}
+				})
+			}
+			wg.Wait()
+		}
+		size, _ := strconv.Atoi(server.Query("SELECT pg_total_relation_size('limits')"))
+		return size
+	}
+	if settled, later := sizeAfter(8), sizeAfter(24); later > settled*5/4 {
+		t.Errorf("the table grew from %d to %d bytes", settled, later)
+	}
+
+	clock.Add(2999)
+	expectUsed(t, s, keys, 1)
+	clock.Add(1)
+	server.Await("1", "SELECT count(*) FROM limits")
+}
