@@ -1,0 +1,135 @@
+// Package telemetry tells operators what zones do: metrics, logs, events, and
+// the keys that are refused most. Nothing in it grows with what clients send.
+package telemetry
+
+import (
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+)
+
+const prefix = "caddy_sliding_ratelimit_"
+
+// Decision is what became of a request in a zone.
+type Decision uint8
+
+// WouldRefuse is a refusal in observe mode.
+const (
+	Allowed Decision = iota
+	Refused
+	WouldRefuse
+)
+
+var decisionNames = [...]string{"allowed", "refused", "would_refuse"}
+
+func (d Decision) String() string { return decisionNames[d] }
+
+// History is what is known of a zone from one config to the next.
+type History struct {
+	zone string
+	top  top
+
+	decisions                           [len(decisionNames)]prometheus.Counter
+	nearMisses, bans, errors, fallbacks prometheus.Counter
+	latency                             prometheus.Histogram
+
+	mu       sync.Mutex
+	refusals map[string]prometheus.Counter // by window
+}
+
+// NewHistory returns the history of a zone that has seen nothing yet.
+func NewHistory(zone string) *History {
+	h := &History{zone: zone, refusals: map[string]prometheus.Counter{}}
+	for d, name := range decisionNames {
+		h.decisions[d] = h.counter("decisions_total", "Requests decided.", "decision", name)
+	}
+	h.nearMisses = h.counter("near_misses_total", "Requests allowed with at most 5% of a limit left.")
+	h.bans = h.counter("bans_total", "Bans begun on this node.")
+	h.errors = h.counter("store_errors_total", "Calls to the shared store that failed or found its queue full.")
+	h.fallbacks = h.counter("fallback_decisions_total", "Requests decided without the shared store.")
+	h.latency = prometheus.NewHistogram(prometheus.HistogramOpts{
+		Name: prefix + "store_duration_seconds", Help: "Time spent waiting for the shared store.",
+		ConstLabels: prometheus.Labels{"zone": zone},
+		Buckets:     []float64{.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1},
+	})
+	return h
+}
+
+func (h *History) counter(name, help string, labelAndValue ...string) prometheus.Counter {
+	labels := prometheus.Labels{"zone": h.zone}
+	if len(labelAndValue) > 0 {
+		labels[labelAndValue[0]] = labelAndValue[1]
+	}
+	return prometheus.NewCounter(prometheus.CounterOpts{Name: prefix + name, Help: help, ConstLabels: labels})
+}
+
+func (h *History) refusalsBy(window string) prometheus.Counter {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.refusals[window] == nil {
+		h.refusals[window] = h.counter("refusals_total", "Refusals, observed ones too, by the window or ban that caused them.", "window", window)
+	}
+	return h.refusals[window]
+}
+
+// StoreAnswered implements zone.Observer.
+func (h *History) StoreAnswered(took time.Duration, err error) {
+	h.latency.Observe(took.Seconds())
+	if err != nil {
+		h.errors.Inc()
+	}
+}
+
+// FellBack implements zone.Observer.
+func (h *History) FellBack() { h.fallbacks.Inc() }
+
+var (
+	upDesc        = describe("store_up", "Whether the shared store is being used: 0 while on_error applies.")
+	keysDesc      = describe("keys", "Keys in this node's memory.")
+	bytesDesc     = describe("bytes", "Bytes that those keys hold.")
+	evictionsDesc = describe("evictions_total", "Keys forgotten early to stay under max_size.")
+)
+
+func describe(name, help string) *prometheus.Desc {
+	return prometheus.NewDesc(prefix+name, help, []string{"zone"}, nil)
+}
+
+// Gauges are read from a zone when it is scraped.
+type Gauges struct {
+	Memory func() memory.Stats
+	Up     func() bool // nil without a shared store
+}
+
+// Describe implements prometheus.Collector. It describes nothing, which lets
+// every zone register the same metrics under its own label.
+func (*Reporter) Describe(chan<- *prometheus.Desc) {}
+
+// Collect implements prometheus.Collector. Caddy makes a registry for each
+// config, so the series of a removed zone or window go away with the old one.
+func (r *Reporter) Collect(metrics chan<- prometheus.Metric) {
+	h := r.history
+	for _, counter := range append(h.decisions[:], h.nearMisses, h.bans) {
+		metrics <- counter
+	}
+	for _, counter := range r.refusals {
+		metrics <- counter
+	}
+	stats := r.gauges.Memory()
+	metrics <- prometheus.MustNewConstMetric(keysDesc, prometheus.GaugeValue, float64(stats.Keys), h.zone)
+	metrics <- prometheus.MustNewConstMetric(bytesDesc, prometheus.GaugeValue, float64(stats.Bytes), h.zone)
+	metrics <- prometheus.MustNewConstMetric(evictionsDesc, prometheus.CounterValue, float64(stats.Evictions), h.zone)
+	if r.gauges.Up == nil {
+		return
+	}
+	up := 0.0
+	if r.gauges.Up() {
+		up = 1
+	}
+	metrics <- prometheus.MustNewConstMetric(upDesc, prometheus.GaugeValue, up, h.zone)
+	metrics <- h.latency
+	metrics <- h.errors
+	metrics <- h.fallbacks
+}

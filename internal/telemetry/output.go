@@ -1,0 +1,112 @@
+package telemetry
+
+import (
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+)
+
+// Output is where one config's logs and events go.
+type Output struct {
+	Logger *zap.Logger
+	Emit   func(event string, data map[string]any)
+}
+
+// announce logs a change of state and emits it, with the same fields.
+func (o Output) announce(level zapcore.Level, message, event string, fields ...zap.Field) {
+	o.Logger.Log(level, message, fields...)
+	data := zapcore.NewMapObjectEncoder()
+	for _, field := range fields {
+		field.AddTo(data)
+	}
+	o.Emit("sliding_ratelimit_"+event, data.Fields)
+}
+
+// A throttle lets a burst of lines through, and then one in each interval.
+const (
+	lineBurst    = 10
+	lineInterval = 1000 // milliseconds
+	totalsEvery  = 10 * time.Second
+)
+
+// throttle bounds a kind of log line, and logs totals of those it leaves out.
+type throttle struct {
+	out     Output
+	clock   func() int64
+	message string
+	subject zap.Field
+
+	mu      sync.Mutex
+	paidUp  int64 // when the lines so far will have been paid for
+	skipped int64
+	totals  *time.Timer
+}
+
+func newThrottle(out Output, clock func() int64, message string, subject zap.Field) *throttle {
+	return &throttle{out: out, clock: clock, message: message, subject: subject}
+}
+
+func (t *throttle) allow() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now := t.clock()
+	if next := max(t.paidUp, now) + lineInterval; next <= now+lineBurst*lineInterval {
+		t.paidUp = next
+		return true
+	}
+	if t.skipped++; t.skipped == 1 {
+		t.totals = time.AfterFunc(totalsEvery, t.flush)
+	}
+	return false
+}
+
+func (t *throttle) flush() {
+	t.mu.Lock()
+	skipped := t.skipped
+	if t.skipped = 0; skipped > 0 {
+		t.totals.Stop()
+	}
+	t.mu.Unlock()
+	if skipped > 0 {
+		t.out.Logger.Info(t.message, t.subject, zap.Int64("count", skipped))
+	}
+}
+
+// StoreWatcher reports on a shared store. It implements zone.Watcher.
+type StoreWatcher struct {
+	out     Output
+	store   zap.Field
+	hiccups *throttle
+}
+
+// NewStoreWatcher returns a watcher of the store with the given description.
+// Close it when the config is unloaded.
+func NewStoreWatcher(out Output, store string, clock func() int64) *StoreWatcher {
+	field := zap.String("store", store)
+	return &StoreWatcher{out: out, store: field, hiccups: newThrottle(out, clock, "failed store calls not logged", field)}
+}
+
+// Close logs the totals of what was left out.
+func (w *StoreWatcher) Close() { w.hiccups.flush() }
+
+// Down implements zone.Watcher.
+func (w *StoreWatcher) Down(cause error) {
+	w.out.announce(zap.ErrorLevel, "store down", "store_down", w.store, zap.String("error", cause.Error()))
+}
+
+// Up implements zone.Watcher.
+func (w *StoreWatcher) Up(after time.Duration) {
+	w.out.announce(zap.InfoLevel, "store up", "store_up", w.store, zap.Float64("downtime", after.Round(time.Millisecond).Seconds()))
+}
+
+// Hiccup implements zone.Watcher.
+func (w *StoreWatcher) Hiccup(cause error) {
+	if w.hiccups.allow() {
+		w.out.Logger.Warn("store call failed", w.store, zap.String("error", cause.Error()))
+	}
+}
+
+// Advice implements zone.Watcher.
+func (w *StoreWatcher) Advice(message string) { w.out.Logger.Warn(message, w.store) }

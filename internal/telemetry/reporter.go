@@ -1,0 +1,115 @@
+package telemetry
+
+import (
+	"net/netip"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
+)
+
+// banSize stands in for a window's size where a ban is what refuses.
+const banSize = 0
+
+// Reporter reports on one zone for one config.
+type Reporter struct {
+	history  *History
+	gauges   Gauges
+	clock    func() int64
+	refusals map[int64]prometheus.Counter // by window size
+
+	refusalLines, banLines *throttle
+}
+
+// NewReporter returns a reporter that adds to history. sizes are all the window
+// sizes that the zone's plans have. Close it when the config is unloaded.
+func NewReporter(history *History, out Output, gauges Gauges, sizes []int64, clock func() int64) *Reporter {
+	r := &Reporter{history: history, gauges: gauges, clock: clock, refusals: map[int64]prometheus.Counter{}}
+	for _, size := range append([]int64{banSize}, sizes...) {
+		r.refusals[size] = history.refusalsBy(windowName(size))
+	}
+	name := zap.String("zone", history.zone)
+	r.refusalLines = newThrottle(out, clock, "refusals not logged", name)
+	r.banLines = newThrottle(out, clock, "bans not logged", name)
+	return r
+}
+
+func windowName(size int64) string {
+	if size == banSize {
+		return "ban"
+	}
+	return rate.FormatDuration(size)
+}
+
+// Close logs the totals of what was left out.
+func (r *Reporter) Close() {
+	r.refusalLines.flush()
+	r.banLines.flush()
+}
+
+// Decided reports a decision. It allocates only when it logs.
+func (r *Reporter) Decided(d Decision, t *zone.Ticket, k *key.Key, client netip.Addr) {
+	r.history.decisions[d].Inc()
+	if len(t.Statuses) == 0 {
+		return
+	}
+	if d == Allowed {
+		for i, s := range t.Statuses {
+			if s.Remaining*20 <= t.Limits().Windows[i].Limit {
+				r.history.nearMisses.Inc()
+				break
+			}
+		}
+		return
+	}
+
+	size := t.Limits().Windows[t.Cause()].Size
+	if t.Banned() && !t.BanBegan {
+		size = banSize
+	}
+	r.refusals[size].Inc()
+	if r.history.top.record(k, size, t.Wait(), r.clock(), r.refusalLines) {
+		message, event := "key refused", "refused"
+		if d == WouldRefuse {
+			message, event = "key would be refused", "would_refuse"
+		}
+		r.refusalLines.out.announce(zap.InfoLevel, message, event, r.describe(t, k, client, size)...)
+	}
+}
+
+// Banned reports that the ticket began a ban.
+func (r *Reporter) Banned(observing bool, t *zone.Ticket, k *key.Key, client netip.Addr) {
+	r.history.bans.Inc()
+	if r.banLines.allow() {
+		message, event := "key banned", "banned"
+		if observing {
+			message, event = "key would be banned", "would_ban"
+		}
+		r.banLines.out.announce(zap.InfoLevel, message, event, r.describe(t, k, client, t.Limits().Windows[t.Cause()].Size)...)
+	}
+}
+
+// describe puts the client's address before the key, the only field that a
+// client can shape, so that a reader of the line can trust what precedes it.
+func (r *Reporter) describe(t *zone.Ticket, k *key.Key, client netip.Addr, size int64) []zap.Field {
+	address := ""
+	if client.IsValid() {
+		address = client.String()
+	}
+	fields := []zap.Field{
+		zap.String("zone", r.history.zone), zap.String("client_ip", address),
+		zap.String("key", k.String()), zap.String("window", windowName(size)),
+	}
+	if t.Wait() != algorithms.Never {
+		fields = append(fields, zap.Int64("wait", headers.Seconds(t.Wait())))
+	}
+	return fields
+}
+
+// Top returns at most n of the keys that this node has refused most lately.
+func (r *Reporter) Top(n int) []TopKey { return r.history.top.list(n, r.clock()) }
