@@ -1,0 +1,271 @@
+package slidingratelimit
+
+import (
+	"bytes"
+	"encoding/json"
+	"net/http"
+	"strconv"
+)
+
+// Handler limits the rate of requests with sliding windows.
+//
+// One handler is one zone: a key, one or more windows, and a store. Limits live
+// in config and only usage lives in the store, so counts survive a reload and a
+// changed limit applies at once.
+//
+// It sets these placeholders, for the zone that refused the request or else the
+// one with the least remaining:
+//
+// Placeholder | Value
+// ------------|------
+// `{http.sliding_ratelimit.zone}` | The zone's name
+// `{http.sliding_ratelimit.decision}` | `allowed`, `refused` or `would_refuse`
+// `{http.sliding_ratelimit.limit}` | The limit of its tightest window
+// `{http.sliding_ratelimit.remaining}` | What is left of that limit
+// `{http.sliding_ratelimit.reset}` | Seconds until that next rises
+// `{http.sliding_ratelimit.retry_after}` | Seconds until a refused request would pass
+type Handler struct {
+	// The name that identifies the counts across reloads and nodes: 1 to 64
+	// letters, digits, _ or -. Handlers with one name share counts, and may
+	// differ only in cost, headers, response, status and jitter. Default: a
+	// name derived from the matcher, key, algorithm and window sizes.
+	Zone string `json:"zone,omitempty"`
+
+	// The total cost allowed in any span of `window`, from 0 to 10^12.
+	Limit *int64 `json:"limit,omitempty"`
+
+	// The window of `limit`, from 10ms to 366d.
+	Window Duration `json:"window,omitempty"`
+
+	// More windows, 8 at most in all. A request must fit every one, and is
+	// charged to all or none.
+	Rates []Rate `json:"rates,omitempty"`
+
+	// `log` is exact. `counter` is an estimate in constant memory, which a
+	// crafted burst can take to almost twice the limit. Default: `log`.
+	Algorithm string `json:"algorithm,omitempty"`
+
+	// How many entries a log keeps for a key and window. With a larger limit,
+	// times are rounded up to window / max_entries, so quota returns at most
+	// that much late. Default: 10000.
+	MaxEntries *int64 `json:"max_entries,omitempty"`
+
+	// What is counted apart: one or more placeholders, or `global` for one count
+	// for everyone. Default: `{client_ip}`.
+	Key string `json:"key,omitempty"`
+
+	// What to do when a value of the key is empty or unknown: count by client
+	// address (`ip`), pass uncounted (`skip`), answer 400 (`reject`), or use one
+	// common count (`shared`). Default: `ip`.
+	OnMissingKey string `json:"on_missing_key,omitempty"`
+
+	// How many leading bits of an IPv4 address make one client. Default: 32.
+	IPv4Prefix *int64 `json:"ipv4_prefix,omitempty"`
+
+	// How many leading bits of an IPv6 address make one client. Default: 64.
+	IPv6Prefix *int64 `json:"ipv6_prefix,omitempty"`
+
+	// Client addresses that pass uncounted: CIDR ranges, addresses, or
+	// `private_ranges`.
+	Exempt []string `json:"exempt,omitempty"`
+
+	// The placeholder whose value picks one of `plans`. Any other value gets the
+	// zone's own rates.
+	Plan string `json:"plan,omitempty"`
+
+	// The rates for each value of `plan`; 10,000 at most.
+	Plans map[string]Plan `json:"plans,omitempty"`
+
+	// What a request costs: a number, or a placeholder. A cost of 0 needs room
+	// for 1 and charges nothing. A value that is not a whole number costs 1.
+	// Default: 1.
+	Cost Cost `json:"cost,omitempty"`
+
+	// The response header that states a request's true cost, which then replaces
+	// `cost`, even past the limit.
+	CostHeader string `json:"cost_header,omitempty"`
+
+	// Which requests use up quota: those that `passed`, all `attempts` including
+	// refused ones, or those answered with a `status` in `count_status`.
+	// Default: `passed`.
+	Count string `json:"count,omitempty"`
+
+	// The statuses that count. One digit is a class: 4 is any 4xx.
+	CountStatus []int `json:"count_status,omitempty"`
+
+	// How long a key stays refused once it goes over, at the least. When counting
+	// by status, a ban starts when a counted status leaves the key at its limit.
+	Ban Duration `json:"ban,omitempty"`
+
+	// `observe` decides, counts and reports, but passes every request and sends
+	// no headers. A placeholder observes when its value is `observe`.
+	// Default: `enforce`.
+	Mode string `json:"mode,omitempty"`
+
+	// The response fields to send: any of `draft-10`, `draft-6` and
+	// `x-ratelimit`, or `off`. Retry-After is always sent.
+	// Default: `draft-10` and `draft-6`.
+	Headers []string `json:"headers,omitempty"`
+
+	// How to refuse: with a `json` body, an RFC 9457 `problem`, or an `error` for
+	// the error routes. Default: `auto`, which is `error` if the site has error
+	// routes and otherwise `json`.
+	Response string `json:"response,omitempty"`
+
+	// The status of a refusal, from 400 to 599. Default: 429.
+	Status *int64 `json:"status,omitempty"`
+
+	// Lengthens Retry-After at random by up to this share, from 0 to 1, so that
+	// refused clients do not all return together. Default: 0.
+	Jitter float64 `json:"jitter,omitempty"`
+
+	// Shows keys in logs and the admin API as they are. By default only
+	// addresses are, and other keys appear as fingerprints.
+	ShowKeys bool `json:"show_keys,omitempty"`
+
+	// Sizes this node's memory store, which is also a shared store's fallback.
+	Memory *Memory `json:"memory,omitempty"`
+
+	// Shares the counts through Redis or Valkey.
+	Redis *Redis `json:"redis,omitempty"`
+
+	// Shares the counts through PostgreSQL.
+	Postgres *Postgres `json:"postgres,omitempty"`
+
+	// What to do while a shared store fails: limit on each node in memory
+	// (`local`), pass without headers (`allow`), or answer 503 (`deny`).
+	// Default: `local`.
+	OnError string `json:"on_error,omitempty"`
+
+	zone           *liveZone
+	options        *options
+	accessLogs     bool
+	hasErrorRoutes func(*http.Request) bool
+}
+
+// Rate is a limit and its window.
+type Rate struct {
+	// The total cost allowed in any span of `window`, from 0 to 10^12.
+	Limit *int64 `json:"limit"`
+
+	// From 10ms to 366d.
+	Window Duration `json:"window"`
+}
+
+// Plan is the rates of some clients. Plans share usage of equal window sizes,
+// so a client that changes plan keeps what it has used.
+type Plan struct {
+	// The plan's windows; 8 at most.
+	Rates []Rate `json:"rates,omitempty"`
+
+	// Counts nothing and sends no headers.
+	Unlimited bool `json:"unlimited,omitempty"`
+}
+
+// Memory configures the memory store.
+type Memory struct {
+	// The most bytes that the zone's keys may hold, taken only as needed. Beyond
+	// it, the keys seen least recently are forgotten. Default: 128 MiB.
+	MaxSize *int64 `json:"max_size,omitempty"`
+}
+
+// Redis configures a store in Redis 6.2 or later, or in Valkey. Its addresses,
+// logins and file names may hold {env.*} and {file.*} placeholders.
+type Redis struct {
+	// URLs (redis://, rediss://, unix://) or host:port pairs. A standalone server
+	// has one; with `cluster` or `sentinel`, list any of the nodes or Sentinels.
+	Addresses []string `json:"addresses,omitempty"`
+
+	// The addresses are nodes of a Cluster.
+	Cluster bool `json:"cluster,omitempty"`
+
+	// The addresses are Sentinels, and this is the name of their master.
+	Sentinel string `json:"sentinel,omitempty"`
+
+	// The ACL user on the servers that hold the data.
+	Username string `json:"username,omitempty"`
+
+	// The password on the servers that hold the data.
+	Password string `json:"password,omitempty"`
+
+	// The ACL user on the Sentinels.
+	SentinelUsername string `json:"sentinel_username,omitempty"`
+
+	// The password on the Sentinels.
+	SentinelPassword string `json:"sentinel_password,omitempty"`
+
+	// Turns TLS on, as a rediss:// address does, and configures it.
+	TLS *RedisTLS `json:"tls,omitempty"`
+
+	// The start of every key's name. Deployments that share a server need one
+	// each. Default: `srl`.
+	Prefix string `json:"prefix,omitempty"`
+
+	// Whose time decides: the `server`'s, or this node's (`local`) for hosts
+	// that forbid TIME in scripts. Default: `server`.
+	Clock string `json:"clock,omitempty"`
+
+	// The longest that a call may hold a request. Default: 250ms.
+	Timeout Duration `json:"timeout,omitempty"`
+}
+
+// RedisTLS configures TLS to Redis. Its files are read at each config load.
+type RedisTLS struct {
+	// A PEM file of the authorities to trust. Default: the system's.
+	CA string `json:"ca,omitempty"`
+
+	// A PEM file with the client certificate.
+	Cert string `json:"cert,omitempty"`
+
+	// A PEM file with that certificate's key.
+	Key string `json:"key,omitempty"`
+
+	// The name that servers' certificates must have. Default: each one's host.
+	ServerName string `json:"server_name,omitempty"`
+}
+
+// Postgres configures a store in PostgreSQL 14 or later.
+type Postgres struct {
+	// The connection URL, which may hold {env.*} and {file.*} placeholders.
+	URL string `json:"url,omitempty"`
+
+	// The table, as name or schema.name. It is created if it is missing.
+	// Deployments that share a database need one each. Default: `sliding_ratelimit`.
+	Table string `json:"table,omitempty"`
+
+	// Makes counts survive a crash or failover of the database, at the price of
+	// a disk write for each batch. By default the table is unlogged.
+	Durable bool `json:"durable,omitempty"`
+
+	// The longest that a call may hold a request. Default: 1s.
+	Timeout Duration `json:"timeout,omitempty"`
+}
+
+// Duration is text with a unit, such as "250ms", "1m" or "30d". Unlike Caddy's
+// own durations it refuses a bare number, which would mean nanoseconds.
+type Duration string
+
+// UnmarshalJSON keeps a number as its text, for Provision to refuse by name.
+func (d *Duration) UnmarshalJSON(data []byte) error { return unmarshalText(data, (*string)(d)) }
+
+// Cost is a whole number, or a string that holds one placeholder.
+type Cost string
+
+// UnmarshalJSON reads a number or a string.
+func (c *Cost) UnmarshalJSON(data []byte) error { return unmarshalText(data, (*string)(c)) }
+
+// MarshalJSON writes a number as a number.
+func (c Cost) MarshalJSON() ([]byte, error) {
+	if n, err := strconv.ParseUint(string(c), 10, 64); err == nil {
+		return json.Marshal(n)
+	}
+	return json.Marshal(string(c))
+}
+
+func unmarshalText(data []byte, text *string) error {
+	if bytes.HasPrefix(data, []byte(`"`)) || string(data) == "null" {
+		return json.Unmarshal(data, text)
+	}
+	*text = string(data)
+	return nil
+}

@@ -1,0 +1,132 @@
+package slidingratelimit
+
+import (
+	"net/http"
+	"net/netip"
+	"slices"
+
+	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
+)
+
+// liveZone is a zone's rules, joined to its counts.
+type liveZone struct {
+	*rules
+	name     string
+	store    string // a description without secrets
+	limiter  *zone.Zone
+	state    *zone.State
+	reporter *telemetry.Reporter
+	logger   *zap.Logger
+
+	ownPlan *plan
+	byValue map[string]*plan // nil means unlimited
+}
+
+type plan struct {
+	limits *store.Limits
+	policy *headers.Policy
+}
+
+func (a *app) newZone(name string, r *rules) (*liveZone, error) {
+	shared, err := r.shared()
+	if err != nil {
+		return nil, err
+	}
+	z := &liveZone{rules: r, name: name, store: "memory", logger: a.out.Logger.With(zap.String("zone", name))}
+	z.state = hold(a, stateID{name, r.algorithm}, func() *zone.State { return zone.NewState(nodeClock()) }, (*zone.State).Close)
+	history := hold(a, historyID(name), func() *telemetry.History { return telemetry.NewHistory(name) }, func(*telemetry.History) {})
+
+	config := zone.Config{Count: r.count, Ban: r.ban, MaxBytes: r.maxBytes, OnError: r.onError, Observer: history}
+	gauges := telemetry.Gauges{Memory: z.state.Table.Stats}
+	if shared != nil {
+		config.Link = a.link(shared)
+		z.store, gauges.Up = shared.description, config.Link.Up
+	}
+	z.limiter = zone.New(config, z.state)
+	z.reporter = telemetry.NewReporter(history, a.out, gauges, z.makePlans(), nodeClock())
+	a.releases = append(a.releases, z.reporter.Close)
+
+	r.key.Warn = func(message string) { z.logger.Warn(message) }
+	for _, warning := range r.key.Warnings() {
+		z.logger.Warn(warning)
+	}
+	z.warnIfForgeable("plan", r.planBy)
+	z.warnIfForgeable("mode", r.modeBy)
+	return z, nil
+}
+
+// makePlans returns the window sizes of all the plans that it makes.
+func (z *liveZone) makePlans() (sizes []int64) {
+	makePlan := func(windows []algorithms.Window) *plan {
+		if len(windows) == 0 {
+			return nil
+		}
+		for _, w := range windows {
+			sizes = append(sizes, w.Size)
+		}
+		limits := &store.Limits{Zone: z.name, Algorithm: z.algorithm, Windows: windows, MaxEntries: z.maxEntries}
+		return &plan{limits, headers.NewPolicy(limits)}
+	}
+	z.ownPlan, z.byValue = makePlan(z.windows), map[string]*plan{}
+	for value, windows := range z.plans {
+		z.byValue[value] = makePlan(windows)
+	}
+	return sizes
+}
+
+func (z *liveZone) warnIfForgeable(option string, p key.Placeholder) {
+	if p.FromClient() {
+		z.logger.Warn(option + " reads " + p.String() + ", which a client can forge unless an earlier handler sets it")
+	}
+}
+
+// planFor returns nil for an unlimited request.
+func (z *liveZone) planFor(repl *caddy.Replacer) *plan {
+	if z.planBy != "" {
+		value, _ := repl.GetString(string(z.planBy))
+		if p, listed := z.byValue[value]; listed {
+			return p
+		}
+	}
+	return z.ownPlan
+}
+
+func (z *liveZone) observes(repl *caddy.Replacer) bool {
+	if z.modeBy == "" {
+		return z.observe
+	}
+	value, _ := repl.GetString(string(z.modeBy))
+	return value == "observe"
+}
+
+// exempts does not trust the address of early data, which can be spoofed.
+func (z *liveZone) exempts(r *http.Request, client netip.Addr) bool {
+	return slices.ContainsFunc(z.exempt, func(p netip.Prefix) bool { return p.Contains(client) }) &&
+		(r.TLS == nil || r.TLS.HandshakeComplete)
+}
+
+// settles reports whether a request's charge depends on its response.
+func (z *liveZone) settles() bool { return z.count == zone.CountStatus || z.costHeader != "" }
+
+func (z *liveZone) forAdmin() *admin.Zone {
+	view := &admin.Zone{
+		Key: z.keyText(), Store: z.store, Mode: z.modeText(),
+		Template: z.key, Limiter: z.limiter, Table: z.state.Table, Reporter: z.reporter,
+		Limits: z.ownPlan.limits, Plans: map[string]*store.Limits{},
+	}
+	for value, p := range z.byValue {
+		if view.Plans[value] = nil; p != nil {
+			view.Plans[value] = p.limits
+		}
+	}
+	return view
+}

@@ -1,0 +1,149 @@
+package slidingratelimit
+
+import (
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/postgres"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
+)
+
+// sharedStore is a shared store's config, made ready for this host.
+type sharedStore struct {
+	// id is equal for configs that can share their connections.
+	id          [sha256.Size]byte
+	description string
+	open        func(warn func(message string)) zone.ClosableStore
+}
+
+// host expands placeholders and reads files. It keeps all that it hands out,
+// so that a rotated password or certificate makes a different store.
+type host struct {
+	checker
+	read []byte
+}
+
+// shared returns nil for a zone that counts in memory.
+func (s *stores) shared() (*sharedStore, error) {
+	var h host
+	var shared *sharedStore
+	switch {
+	case s.redis != nil:
+		shared = h.redis(s.redis)
+	case s.postgres != nil:
+		shared = h.postgres(s.postgres)
+	}
+	if shared == nil || h.err != nil {
+		return nil, h.err
+	}
+	shared.id = sha256.Sum256(append(h.read, asJSON(s.redis)+asJSON(s.postgres)...))
+	return shared, nil
+}
+
+// expand leaves all other braces alone, since a password may hold them.
+func (h *host) expand(option, text string) string {
+	text = hostPlaceholder.ReplaceAllStringFunc(text, func(placeholder string) string {
+		value, _ := caddy.NewReplacer().GetString(placeholder[1 : len(placeholder)-1])
+		// One config can serve hosts with and without a login, but only by the environment.
+		if value == "" && (!isLogin(option) || strings.HasPrefix(placeholder, "{file.")) {
+			h.failf(option, "%s expands to nothing; set it where Caddy runs", placeholder)
+		}
+		return value
+	})
+	h.read = fmt.Appendf(h.read, "%q", text)
+	return text
+}
+
+func isLogin(option string) bool {
+	return strings.HasSuffix(option, "password") || strings.HasSuffix(option, "username")
+}
+
+func (h *host) file(option, name string) []byte {
+	data, err := os.ReadFile(h.expand(option, name))
+	h.check(option, err)
+	h.read = append(h.read, data...)
+	return data
+}
+
+func (h *host) duration(d Duration) time.Duration {
+	return time.Duration(h.millis("timeout", d, 0)) * time.Millisecond
+}
+
+// quietRedis keeps an outage to the one line that names its cause.
+var quietRedis = sync.OnceFunc(func() {
+	redis.LogTo(func(message string) { caddy.Log().Named("go-redis").Debug(message) })
+})
+
+func (h *host) redis(r *Redis) *sharedStore {
+	o := redis.Options{
+		Cluster:          r.Cluster,
+		Sentinel:         h.expand("redis sentinel", r.Sentinel),
+		Username:         h.expand("redis username", r.Username),
+		Password:         h.expand("redis password", r.Password),
+		SentinelUsername: h.expand("redis sentinel_username", r.SentinelUsername),
+		SentinelPassword: h.expand("redis sentinel_password", r.SentinelPassword),
+		Prefix:           h.expand("redis prefix", r.Prefix),
+		TLS:              h.tls(r.TLS),
+		Timeout:          h.duration(r.Timeout),
+	}
+	if !keyPrefix.MatchString(o.Prefix) {
+		h.failf("redis prefix", "%s expands to %q; use 1 to 64 letters, digits or any of _ . : / -", r.Prefix, o.Prefix)
+	}
+	for _, address := range r.Addresses {
+		h.redisAddress(&o, address, h.expand("redis", address))
+	}
+	if r.Clock == "local" {
+		o.Clock = func() int64 { return time.Now().UnixMilli() }
+	}
+	if testClock != nil {
+		o.Clock, o.Grace = testClock, time.Hour
+	}
+	return &sharedStore{description: o.String(), open: func(warn func(string)) zone.ClosableStore {
+		quietRedis()
+		o.Warn = warn
+		return redis.New(o)
+	}}
+}
+
+func (h *host) tls(t *RedisTLS) *tls.Config {
+	if t == nil {
+		return nil
+	}
+	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: h.expand("redis tls server_name", t.ServerName)}
+	if t.CA != "" {
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(h.file("redis tls ca", t.CA)) {
+			h.failf("redis tls ca", "%s holds no certificate; it must be in PEM form", t.CA)
+		}
+	}
+	if t.Cert != "" {
+		certificate, err := tls.X509KeyPair(h.file("redis tls cert", t.Cert), h.file("redis tls cert", t.Key))
+		h.check("redis tls cert", err)
+		config.Certificates = []tls.Certificate{certificate}
+	}
+	return config
+}
+
+func (h *host) postgres(p *Postgres) *sharedStore {
+	o := postgres.Options{Durable: p.Durable, Timeout: h.duration(p.Timeout), Clock: testClock}
+	var err error
+	o.Table, err = postgres.ParseTable(h.expand("postgres table", p.Table))
+	h.check("postgres table", err)
+	o.Pool, err = postgres.ParseURL(h.expand("postgres", p.URL))
+	if h.check("postgres", err); err != nil {
+		return nil
+	}
+	return &sharedStore{description: o.String(), open: func(warn func(string)) zone.ClosableStore {
+		o.Warn = warn
+		return postgres.New(o)
+	}}
+}
