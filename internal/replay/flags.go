@@ -80,10 +80,10 @@ func (f *flags) newKeyer() (*keyer, error) {
 	switch {
 	case !slices.Contains([]key.Missing{key.MissingIP, key.MissingSkip, key.MissingReject, key.MissingShared}, onMissing):
 		return nil, fmt.Errorf("--on-missing-key: %q is unknown; use ip, skip, reject or shared", f.onMissingKey)
-	case f.ipv4Prefix < 1 || f.ipv4Prefix > 32:
-		return nil, fmt.Errorf("--ipv4-prefix: %d is not from 1 to 32", f.ipv4Prefix)
-	case f.ipv6Prefix < 1 || f.ipv6Prefix > 128:
-		return nil, fmt.Errorf("--ipv6-prefix: %d is not from 1 to 128", f.ipv6Prefix)
+	case f.ipv4Prefix < 0 || f.ipv4Prefix > 32:
+		return nil, fmt.Errorf("--ipv4-prefix: %d is not from 0 to 32", f.ipv4Prefix)
+	case f.ipv6Prefix < 0 || f.ipv6Prefix > 128:
+		return nil, fmt.Errorf("--ipv6-prefix: %d is not from 0 to 128", f.ipv6Prefix)
 	}
 	keys, err := newKeyer(f.key, key.Options{IPv4Prefix: f.ipv4Prefix, IPv6Prefix: f.ipv6Prefix, OnMissing: onMissing, Show: f.showKeys})
 	if err != nil {
