@@ -84,22 +84,20 @@ func (c *checker) redisAddress(o *redis.Options, written, address string) {
 	}
 }
 
+// urlParts finds a URL's scheme, and a harmless host, port and path at its end.
+var urlParts = regexp.MustCompile(`(?s)^(\w+://)?(?:([^=]*@)?((?:[\w./{}-]*|\[[\w:]+\])(?::\d{1,5})?(?:/\d*)?)|.*)$`)
+
 // withoutSecrets keeps of a URL, however malformed, only what cannot be a password.
 func withoutSecrets(url string) string {
-	scheme, rest, found := strings.Cut(url, "://")
-	if scheme += "://"; !found || strings.ContainsAny(strings.TrimSuffix(scheme, "://"), ":@") {
-		scheme, rest = "", url
-	}
-	at, query := strings.LastIndex(rest, "@"), strings.IndexAny(rest, "?#,; ")
-	switch {
-	case at >= 0 && (query < 0 || query < at && !strings.Contains(rest[query:at], "=")):
-		return scheme + "***@" + withoutSecrets(rest[at+1:])
-	case at >= 0 || strings.Count(rest, ":") > 1 && !strings.HasPrefix(rest, "[") || strings.HasPrefix(rest, ":"):
+	parts := urlParts.FindStringSubmatch(url)
+	switch scheme, login, host := parts[1], parts[2], parts[3]; {
+	case scheme+host == url:
+		return url
+	case login != "":
+		return scheme + "***@" + host
+	default:
 		return scheme + "***"
-	case query >= 0:
-		return scheme + rest[:query+1] + "***"
 	}
-	return scheme + rest
 }
 
 func (p Postgres) resolve(c *checker) *Postgres {

@@ -58,7 +58,8 @@ func CheckURL(url string) error {
 // ParseURL reads a connection URL or a keyword string, and touches no network.
 func ParseURL(url string) (*pgxpool.Config, error) {
 	config, err := pgxpool.ParseConfig(url)
-	if err != nil {
+	// An @ out of place means that part of a password was taken for a name, which gets logged.
+	if err != nil || strings.Contains(strings.TrimPrefix(config.ConnConfig.Host, "@")+config.ConnConfig.Database, "@") {
 		return nil, errBadURL
 	}
 	return config, nil
