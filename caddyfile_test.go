@@ -1,0 +1,133 @@
+package slidingratelimit
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
+	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+)
+
+var update = flag.Bool("update", false, "rewrite the results in testdata")
+
+// asCaddyfile completes an example that is only a site's directives.
+func asCaddyfile(text string) string {
+	if regexp.MustCompile(`(?m)^(\{|\(.*|\S*(:\d+|\.com|localhost) \{)$`).MatchString(text) {
+		return text
+	}
+	return ":8080 {\n" + text + "}\n"
+}
+
+// asConfig adapts a Caddyfile, or puts JSON handlers into a whole config.
+func asConfig(text string) ([]byte, error) {
+	if strings.HasPrefix(strings.Join(strings.Fields(text), ""), `{"`) {
+		return []byte(`{"apps": {"http": {"servers": {"srv0": {"listen": [":8080"], "routes": [{"handle": [` + text + `]}]}}}}}`), nil
+	}
+	config, _, err := caddyconfig.GetAdapter("caddyfile").Adapt([]byte(text), map[string]any{"filename": "Caddyfile"})
+	return config, err
+}
+
+func validate(t *testing.T, config []byte) error {
+	var parsed caddy.Config
+	if err := json.Unmarshal(config, &parsed); err != nil {
+		t.Fatal(err)
+	}
+	parsed.StorageRaw = json.RawMessage(fmt.Sprintf(`{"module": "file_system", "root": %q}`, t.TempDir()))
+	parsed.Logging = &caddy.Logging{Logs: map[string]*caddy.CustomLog{"default": {BaseLog: caddy.BaseLog{Level: "error"}}}}
+	return caddy.Validate(&parsed)
+}
+
+// caddysWrapping is what Caddy puts before the module's own message.
+var caddysWrapping = regexp.MustCompile(`^(?s).*(for 'sliding_ratelimit'|provision http.handlers.sliding_ratelimit|config: http.handlers.sliding_ratelimit): `)
+
+// outcomeOf loads a config, and returns the error or else each limiter's JSON.
+func outcomeOf(t *testing.T, text string) string {
+	config, err := asConfig(text)
+	if err == nil {
+		err = validate(t, config)
+	}
+	if err != nil {
+		return "error: " + caddysWrapping.ReplaceAllString(err.Error(), "") + "\n"
+	}
+	var tree any
+	_ = json.Unmarshal(config, &tree)
+	return strings.Join(limitersIn(tree), "")
+}
+
+func limitersIn(tree any) (found []string) {
+	switch node := tree.(type) {
+	case []any:
+		for _, child := range node {
+			found = append(found, limitersIn(child)...)
+		}
+	case map[string]any:
+		if node["handler"] == moduleName {
+			delete(node, "handler")
+			return []string{asJSON(node) + "\n"}
+		}
+		for _, name := range slices.Sorted(maps.Keys(node)) {
+			found = append(found, limitersIn(node[name])...)
+		}
+	}
+	return found
+}
+
+// Each case in testdata is "=== name", a config, "---", and its outcome.
+func TestGoldenConfigs(t *testing.T) {
+	t.Setenv("SRL_ADDRESS", "redis://:hunter2@localhost:6379")
+	t.Setenv("SRL_BAD_ADDRESS", "redis://:hunter2@localhost:port")
+	files, _ := filepath.Glob("testdata/*.txt")
+	for _, file := range files {
+		content, err := os.ReadFile(file)
+		if err != nil {
+			t.Fatal(err)
+		}
+		var updated strings.Builder
+		for _, section := range strings.Split("\n"+string(content), "\n=== ")[1:] {
+			name, rest, _ := strings.Cut(section, "\n")
+			config, want, _ := strings.Cut(rest, "---")
+			t.Run(filepath.Base(file)+"/"+name, func(t *testing.T) {
+				whole := config
+				if !strings.HasPrefix(config, `{"`) {
+					whole = asCaddyfile(config)
+					if windows := "\ufeff" + strings.ReplaceAll(whole, "\n", "\r\n"); outcomeOf(t, windows) != outcomeOf(t, whole) {
+						t.Errorf("with CRLF and a byte-order mark:\n%s", outcomeOf(t, windows))
+					}
+				}
+				got := outcomeOf(t, whole)
+				fmt.Fprintf(&updated, "=== %s\n%s---\n%s\n", name, config, got)
+				if strings.TrimSpace(got) != strings.TrimSpace(want) && !*update {
+					t.Errorf("got\n%swant%s", got, want)
+				}
+				if failed := strings.HasPrefix(got, "error: "); failed != strings.Contains(file, "mistakes") || failed && strings.Contains(got, "hunter2") {
+					t.Errorf("unfit for this file, or holds a password: %s", got)
+				}
+			})
+		}
+		if *update {
+			if err := os.WriteFile(file, []byte(strings.TrimSuffix(updated.String(), "\n")), 0o644); err != nil {
+				t.Fatal(err)
+			}
+		}
+	}
+}
+
+func TestTenThousandPlansAreTheMost(t *testing.T) {
+	for plans, want := range map[int]string{maxPlans: "<nil>", maxPlans + 1: "plan: 10001 plans are too many; the most is 10000, at Testfile:2"} {
+		var text strings.Builder
+		for i := range plans {
+			fmt.Fprintf(&text, "p%d %[1]d/1m\n", i)
+		}
+		err := new(Handler).UnmarshalCaddyfile(caddyfile.NewTestDispenser("sliding_ratelimit 1/1m {\nplan {vars.plan} {\n" + text.String() + "}\n}"))
+		equal(t, "the error", fmt.Sprint(err), want)
+	}
+}

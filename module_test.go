@@ -1,0 +1,346 @@
+package slidingratelimit
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/goleak"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+)
+
+func TestLimiting(t *testing.T) {
+	everyStore(t, map[string]func(*fixture){
+		"the log slides": func(f *fixture) {
+			f.load("sliding_ratelimit 2/10s")
+			f.expect("200", "/")
+			at(4 * time.Second)
+			f.expect("200", "/")
+			at(5 * time.Second)
+			f.onAnotherNode("sliding_ratelimit 2/10s")
+			f.expect("429", "/").has("Retry-After", "5")
+			at(10*time.Second - time.Millisecond)
+			f.expect("429", "/").has("Retry-After", "1")
+			at(10 * time.Second)
+			f.expect("200 429", "/").has("Retry-After", "4")
+		},
+		"the counter fades": func(f *fixture) {
+			f.load("sliding_ratelimit 10/1m {\nalgorithm counter\n}")
+			at(30 * time.Second)
+			f.expect("200*10 429", "/").has("Retry-After", "36")
+			at(65 * time.Second)
+			f.expect("429", "/")
+			at(66 * time.Second)
+			f.expect("200 429", "/")
+		},
+		"any bytes are a key": func(f *fixture) {
+			f.load("sliding_ratelimit 1/1m {\nkey {query.k}\n}")
+			for _, k := range []string{"a%00b", "a%00c", "%ff%fe", "%7D", "%7Benv.HOME%7D", "%7Benv.PATH%7D", strings.Repeat("k", 100_000), strings.Repeat("k", 100_001)} {
+				f.expect("200 429", "/?k="+k)
+			}
+		},
+		"exempt clients store nothing": func(f *fixture) {
+			f.load("sliding_ratelimit 1/1m {\nexempt 127.0.0.0/30 ::ffff:198.51.100.7\n}")
+			f.expect("200*20", "/", "from", "127.0.0.3").has("RateLimit", "")
+			f.expect("200*2", "/", "from", "198.51.100.7")
+			equal(f, "the store", f.dump(), "")
+			equal(f, "keys in memory", f.metric("keys"), 0)
+			f.expect("200 429", "/", "from", "127.0.0.4")
+		},
+	})
+}
+
+func TestReloading(t *testing.T) {
+	raise := func(block string) func(*fixture) {
+		return func(f *fixture) {
+			f.load("sliding_ratelimit /api/* 10/1h " + block)
+			f.expect("200*10 429*40", "/api/x")
+			f.load("sliding_ratelimit /api/* 20/1h " + block)
+			f.expect("200*10 429", "/api/x")
+		}
+	}
+	everyStore(t, map[string]func(*fixture){
+		"a raised limit applies at once":                raise("{\nzone api\n}"),
+		"a raised limit applies to an unnamed zone too": raise(""),
+		"counts and limits outlive edits and rejected configs": func(f *fixture) {
+			f.load("sliding_ratelimit 3/1h")
+			f.expect("200*3", "/")
+			for i := range 50 {
+				f.load(fmt.Sprintf("sliding_ratelimit /other%d 1/1h\nsliding_ratelimit 3/1h\nheader X-Edit %[1]d", i))
+				if i == 25 {
+					// It fails only after the limiter has been provisioned.
+					rejected := f.adapt(f.site("", "sliding_ratelimit 1/1h\nreverse_proxy localhost:1 {\nlb_retry_match {\npath_regexp (\n}\n}"))
+					if caddy.Load(rejected, true) == nil {
+						f.Fatal("the bad config loaded")
+					}
+					f.expect("200*3 429", "/", "from", "192.0.2.9")
+				}
+			}
+			f.expect("429", "/").has("RateLimit-Limit", "3")
+		},
+		"a request outlives its config and its store's connections": func(f *fixture) {
+			arrived, proceed := make(chan struct{}), make(chan struct{})
+			slow := f.backend(func(http.ResponseWriter, *http.Request) { arrived <- struct{}{}; <-proceed })
+			site := "route {\nforward_auth /slow " + strings.TrimPrefix(slow, "reverse_proxy ") + " {\nuri /\n}\n" +
+				"sliding_ratelimit 5/1h {\nzone z\ncost_header X-Cost\n}\nheader X-Cost 3\nrespond 200\n}"
+			f.load(site)
+			done := make(chan answer)
+			go func() { done <- f.get("/slow") }()
+			<-arrived
+			f.store = strings.Replace(f.store, "20s", "21s", 1)
+			f.load(site)
+			close(proceed)
+			(<-done).has("RateLimit-Remaining", "2")
+			f.expect("200 429", "/")
+		},
+	})
+}
+
+func TestReloadsLeakNothing(t *testing.T) {
+	redis, postgres := testserver.StartRedis(t), testserver.StartPostgres(t)
+	f := newFixture(t)
+	config := func(timeout, name int) string {
+		return fmt.Sprintf(`sliding_ratelimit 9999/1h {
+			zone a%[4]d
+			redis %[1]s {
+				timeout %[3]ds
+			}
+		}
+		sliding_ratelimit 9999/1h {
+			zone b
+			redis %[1]s {
+				timeout %[3]ds
+			}
+		}
+		sliding_ratelimit 9999/1h {
+			postgres %[2]s {
+				timeout %[3]ds
+			}
+		}`, redis.Address, postgres.URL, 20+timeout, name)
+	}
+	connections := func() (n int) {
+		_, _ = fmt.Sscan(regexp.MustCompile(`total_connections_received:(\d+)`).FindStringSubmatch(redis.Do("info", "stats"))[1], &n)
+		return n
+	}
+	before := connections()
+	f.load("respond 200")
+	running := goleak.IgnoreCurrent()
+
+	for i := range 100 {
+		f.load(config(0, i))
+		f.expect("200", "/")
+	}
+	if made := connections() - before; made > 2 { // the second asks the server for advice
+		t.Errorf("two zones made %d connections over 100 reloads of one store config", made)
+	}
+	for i := range 100 {
+		f.load(config(i+1, i))
+		f.expect("200", "/")
+	}
+	equal(t, "decisions without a store", f.metric("fallback_decisions_total"), 0)
+
+	f.stop()
+	redis.Await("connected_clients:1\r", "info", "clients")
+	postgres.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'")
+	testserver.Eventually(t, "goroutines to end", func() error {
+		// Caddy's log rotation never stops its goroutine.
+		return goleak.Find(running, goleak.IgnoreAnyFunction("github.com/DeRuina/timberjack.(*Logger).millRun"))
+	})
+}
+
+func TestZoneNames(t *testing.T) {
+	twoSites := func(f *fixture, block string) {
+		f.loadSites("(limit) {\nsliding_ratelimit 2/1m " + block + "\n}\n" + f.site("a.example", "import limit") + f.site("b.example", "import limit"))
+	}
+	t.Run("a snippet counts apart in each site", func(t *testing.T) {
+		f := newFixture(t)
+		f.load("respond 200") // sets up the log that the adapter warns in
+		twoSites(f, "")
+		f.expect("200 200 429", "http://a.example/")
+		f.expect("200 200 429", "http://b.example/")
+		equal(t, "warnings", f.logged("reordering them would swap"), 1)
+	})
+	t.Run("a name makes it one count", func(t *testing.T) {
+		f := newFixture(t)
+		twoSites(f, "{\nzone both\n}")
+		f.expect("200", "http://a.example/")
+		f.expect("200 429", "http://b.example/")
+	})
+	t.Run("named routes count apart from sites and each other", func(t *testing.T) {
+		f := newFixture(t)
+		f.loadSites("&(x) {\nsliding_ratelimit 1/1m\n}\n&(y) {\nsliding_ratelimit 1/1m\n}\n" +
+			f.site("a.example", "invoke x") + f.site("b.example", "invoke y") + f.site("c.example", "sliding_ratelimit 1/1m"))
+		for _, host := range []string{"a", "b", "c"} {
+			f.expect("200 429", "http://"+host+".example/")
+		}
+	})
+	t.Run("a site on two listeners is one count", func(t *testing.T) {
+		f := newFixture(t)
+		f.loadSites(fmt.Sprintf("http://:%d, ", testserver.Port(t)) + f.site("", "sliding_ratelimit 1/1m"))
+		f.expect("200", "/")
+		httpApp, _ := caddy.ActiveContext().App("http")
+		f.server = httpApp.(*caddyhttp.App).Servers["srv1"]
+		f.expect("429", "/")
+	})
+	t.Run("in JSON a matcher tells unnamed zones apart, in any order", func(t *testing.T) {
+		f := newFixture(t)
+		route := func(path string, limit int) string {
+			return fmt.Sprintf(`{"match": [{"path": [%q], "method": ["GET"]}], "handle": [{"handler": "sliding_ratelimit", "limit": %d, "window": "1m", "key": "{client_ip}"}]}`, path, limit)
+		}
+		f.loadJSON(f.withRoutes("[" + route("/a", 1) + "," + route("/b", 2) + "]"))
+		f.expect("200 429", "/a")
+		f.loadJSON(f.withRoutes(`[{"handle": [{"handler": "subroute", "routes": [` + route("/b", 2) + "," + route("/a", 2) + "]}]}]"))
+		f.expect("200 429", "/a")
+		f.expect("200 200 429", "/b")
+	})
+}
+
+func TestKeys(t *testing.T) {
+	const a, b = "192.0.2.1", "192.0.2.2"
+	byHeader := func(onMissing string) string { return "key {header.X-Api-Key}\non_missing_key " + onMissing }
+	type step struct {
+		want, target string
+		headers      []string
+	}
+	send := func(want, target string, headers ...string) step { return step{want, target, headers} }
+	twice := func(second string) []string { return []string{"X-Api-Key", "k", "X-Api-Key", second} }
+
+	for name, c := range map[string]struct {
+		options string
+		steps   []step
+	}{
+		"a missing key counts by address, apart from all values": {byHeader("ip"), []step{
+			send("200 200 429", "/", "from", a), send("200 200 429", "/", "from", b), send("200", "/", "X-Api-Key", a),
+		}},
+		"or is skipped, unless it is ambiguous": {byHeader("skip"), []step{send("200*5", "/"), send("200 200 429", "/", twice("x")...)}},
+		"or is rejected":                        {byHeader("reject"), []step{send("400", "/"), send("400", "/", twice("x")...), send("200", "/", twice("k")...)}},
+		"or is shared":                          {byHeader("shared"), []step{send("200 200", "/", "from", a), send("429", "/", "from", b)}},
+		"repeating a header mints no key": {byHeader("ip"), []step{
+			send("200", "/", twice("1")...), send("200", "/", twice("2")...), send("429", "/", twice("3")...),
+			send("200", "/", twice("k")...), send("200 429", "/", "X-Api-Key", "k"),
+		}},
+		"nor does a query parameter": {"key {query.user.id}\non_missing_key skip", []step{
+			send("200", "/?user.id=k&user.id=1"), send("200", "/?user.id=k;x"), send("429", "/?user.id=k&user.id=3"), send("200", "/?user.id=k"),
+		}},
+		"nor a cookie in another case": {"key {cookie.sid}", []step{
+			send("200", "/", "Cookie", "SID=1; sid=k"), send("200", "/", "Cookie", "SID=2", "Cookie", "sid=k"), send("429", "/", "Cookie", "SID=3; sid=k"),
+			send("200", "/", "Cookie", `sid="k"`), send("200 429", "/", "Cookie", "a=b; sid=k"),
+		}},
+		"only a trusted proxy is believed": {"", []step{
+			send("200 200 429", "/", "from", "10.0.0.1", "X-Forwarded-For", "203.0.113.1"),
+			send("429", "/", "from", "10.0.0.1", "X-Forwarded-For", "::ffff:203.0.113.1"),
+			send("200", "/", "from", "10.0.0.1", "X-Forwarded-For", "::ffff:203.0.113.2"),
+			send("200 200", "/", "from", a, "X-Forwarded-For", "203.0.113.3"), send("429", "/", "from", a, "X-Forwarded-For", "203.0.113.4"),
+		}},
+		"an IPv6 /64 is one client": {"", []step{
+			send("200", "/", "from", "2001:db8::1"), send("200", "/", "from", "2001:db8::2"), send("429", "/", "from", "2001:db8::ffff:0:0:3"),
+			send("200", "/", "from", "2001:db8:0:1::1"),
+		}},
+		"prefixes mask the peer too, and inside a template": {"key {remote_host}/{method}\nipv4_prefix 24", []step{
+			send("200 200", "/", "from", a), send("429", "/", "from", b), send("200", "POST /", "from", b), send("200", "/", "from", "192.0.3.1"),
+		}},
+		"values stay distinct": {"key {query.a}{query.b}", []step{send("200 200 429", "/?a=ab&b=c"), send("200", "/?a=a&b=bc")}},
+		"hosts and paths have one spelling": {"key {host}{path}", []step{
+			send("200", "http://a.example/login"), send("200", "http://A.Example.:80//LOGIN"), send("429", "http://a.example/x/../%6cogin"), send("200", "http://a.example/other"),
+		}},
+		"global is everyone":                     {"key global", []step{send("200 200", "/", "from", a), send("429", "/", "from", b)}},
+		"no client certificate is a missing key": {"key {tls_client_fingerprint}\non_missing_key reject", []step{send("400", "https://a.example/")}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t)
+			f.load("sliding_ratelimit 2/1m {\n" + c.options + "\n}")
+			for _, s := range c.steps {
+				f.expect(s.want, s.target, s.headers...)
+			}
+		})
+	}
+}
+
+func TestWarnings(t *testing.T) {
+	f := newFixture(t)
+	f.load(`sliding_ratelimit /forged 9/1m {
+		key {header.x-forwarded-for}
+		cost {query.cost}
+		mode {cookie.mode}
+		plan {header.X-Plan} {
+			pro 99/1m
+		}
+	}
+	sliding_ratelimit /user 2/1m {
+		key {http.auth.user.id}
+	}
+	sliding_ratelimit /socket 2/1m`)
+	f.expect("200 200 429", "/user")
+	for _, want := range []int{200, 200, 429} {
+		r := newRequest("/socket")
+		r.RemoteAddr = "@"
+		equal(t, "status with no address", f.serve(r).Code, want)
+	}
+	for text, want := range map[string]int{"forge X-Forwarded-For": 1, "a client can forge unless": 3, "inside route { }": 1, "no client address": 1, "zone ready": 3} {
+		equal(t, text, f.logged(text), want)
+	}
+}
+
+func TestEarlyDataIsNeverExempt(t *testing.T) {
+	f := newFixture(t)
+	f.load("sliding_ratelimit 0/1m {\nexempt 192.0.2.1\n}")
+	r := newRequest("https://a.example/")
+	equal(t, "after the handshake", f.serve(r).Code, 200)
+	r.TLS.HandshakeComplete = false
+	equal(t, "before it", f.serve(r).Code, 429)
+}
+
+// eventRecorder is an event handler that a config can name.
+type eventRecorder struct{}
+
+var recordedEvents = make(chan string, 100)
+
+func init() { caddy.RegisterModule(eventRecorder{}) }
+
+func (eventRecorder) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "events.handlers.record", New: func() caddy.Module { return new(eventRecorder) }}
+}
+
+func (eventRecorder) Handle(_ context.Context, e caddy.Event) error {
+	if strings.HasPrefix(e.Name(), moduleName) {
+		recordedEvents <- fmt.Sprint(e.Name(), " ", e.Data)
+	}
+	return nil
+}
+
+func TestEventsMarkChangesOfState(t *testing.T) {
+	redis := testserver.StartRedis(t)
+	f := newFixture(t)
+	config := f.adapt(f.site("", "sliding_ratelimit 1/1m {\nzone z\nban 1h\nredis "+redis.Address+" {\ntimeout 20s\n}\n}"))
+	f.loadJSON(bytes.Replace(config, []byte(`"apps":{`), []byte(`"apps":{"events":{"subscriptions":[{"handlers":[{"handler":"record"}]}]},`), 1))
+	next := func() string {
+		select {
+		case event := <-recordedEvents:
+			return event
+		case <-time.After(30 * time.Second):
+			return "no event"
+		}
+	}
+
+	f.expect("200 429*100", "/")
+	const data = " map[client_ip:192.0.2.1 key:192.0.2.1 wait:3600 window:1m zone:z]"
+	equal(t, "events", slices.Sorted(slices.Values([]string{next(), next()})), []string{"sliding_ratelimit_banned" + data, "sliding_ratelimit_refused" + data})
+	for i, step := range []struct {
+		change func()
+		event  string
+	}{{redis.Kill, "sliding_ratelimit_store_down"}, {redis.Start, "sliding_ratelimit_store_up"}} {
+		step.change()
+		f.get("/", "from", fmt.Sprint("198.51.100.", i))
+		name, _, _ := strings.Cut(next(), " ")
+		equal(t, "event", name, step.event)
+	}
+}
