@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"syscall"
-	"testing"
 
 	"github.com/jackc/pgx/v5"
 )
@@ -29,7 +28,7 @@ func PostgresURL(role, address string) string {
 }
 
 // StartPostgres starts a server that trusts every local role.
-func StartPostgres(t testing.TB) *Postgres {
+func StartPostgres(t T) *Postgres {
 	t.Helper()
 	initdb, err := filepath.EvalSymlinks(Program(t, "POSTGRES_INITDB", "/usr/lib/postgresql/*/bin/initdb", "initdb"))
 	if err != nil {
@@ -93,7 +92,7 @@ func query(url, sql string) (string, error) {
 }
 
 // StartPgBouncer starts a pooler in transaction mode, and returns its address.
-func StartPgBouncer(t testing.TB, server *Postgres) string {
+func StartPgBouncer(t T, server *Postgres) string {
 	t.Helper()
 	program := Program(t, "PGBOUNCER", "pgbouncer", "/usr/sbin/pgbouncer")
 	dir, command := unprivileged(t)
@@ -117,7 +116,7 @@ default_pool_size = 3
 
 // unprivileged returns a directory, and a way to run programs that may write
 // to it, as nobody if the tests run as root: these servers refuse root.
-func unprivileged(t testing.TB) (dir string, command func(program string, args ...string) *exec.Cmd) {
+func unprivileged(t T) (dir string, command func(program string, args ...string) *exec.Cmd) {
 	t.Helper()
 	dir = Dir(t)
 	var credential *syscall.Credential

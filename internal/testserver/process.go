@@ -12,15 +12,25 @@ import (
 	"path/filepath"
 	"strconv"
 	"syscall"
-	"testing"
 	"time"
 )
+
+// T is the part of testing.TB that servers need, so that the benchmark can start them too.
+type T interface {
+	Helper()
+	Cleanup(func())
+	Failed() bool
+	Logf(format string, args ...any)
+	Fatal(args ...any)
+	Fatalf(format string, args ...any)
+	Skip(args ...any)
+}
 
 // Program returns the path of a program: the one in the environment variable,
 // or else the first that a candidate (a name on PATH or a glob) finds.
 //
 // A missing program skips the test, or fails it if SRL_REQUIRE_SERVERS is set.
-func Program(t testing.TB, variable string, candidates ...string) string {
+func Program(t T, variable string, candidates ...string) string {
 	t.Helper()
 	if path := os.Getenv(variable); path != "" {
 		return path
@@ -47,7 +57,7 @@ func Program(t testing.TB, variable string, candidates ...string) string {
 //
 // Ports come from below the ephemeral range, so that no outgoing connection
 // takes one while its server is being restarted.
-func Port(t testing.TB) int {
+func Port(t T) int {
 	t.Helper()
 	for range 1000 {
 		port := 12000 + rand.IntN(10000)
@@ -74,7 +84,7 @@ func free(port int) bool {
 func Address(port int) string { return "127.0.0.1:" + strconv.Itoa(port) }
 
 // Dir returns a temporary directory whose path is short enough for a socket.
-func Dir(t testing.TB) string {
+func Dir(t T) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "srl")
 	if err != nil {
@@ -85,7 +95,7 @@ func Dir(t testing.TB) string {
 }
 
 // Eventually waits until check returns nil, and fails the test after 30 s.
-func Eventually(t testing.TB, what string, check func() error) {
+func Eventually(t T, what string, check func() error) {
 	t.Helper()
 	deadline := time.Now().Add(30 * time.Second)
 	for err := check(); err != nil; err = check() {
@@ -98,7 +108,7 @@ func Eventually(t testing.TB, what string, check func() error) {
 
 // Process is a program that a test runs.
 type Process struct {
-	t       testing.TB
+	t       T
 	command func() *exec.Cmd
 	ready   func() error
 	log     string
@@ -106,7 +116,7 @@ type Process struct {
 }
 
 // Run starts the command and waits until it is ready.
-func Run(t testing.TB, command func() *exec.Cmd, ready func() error) *Process {
+func Run(t T, command func() *exec.Cmd, ready func() error) *Process {
 	t.Helper()
 	p := &Process{t: t, command: command, ready: ready, log: filepath.Join(Dir(t), "log")}
 	t.Cleanup(func() {

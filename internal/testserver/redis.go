@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"testing"
 
 	goredis "github.com/redis/go-redis/v9"
 )
@@ -22,12 +21,12 @@ type Redis struct {
 }
 
 // StartRedis starts a standalone server with the given extra lines of config.
-func StartRedis(t testing.TB, config ...string) *Redis {
+func StartRedis(t T, config ...string) *Redis {
 	t.Helper()
 	return startRedis(t, nil, append([]string{`save ""`, "repl-diskless-sync no"}, config...))
 }
 
-func startRedis(t testing.TB, flags, config []string) *Redis {
+func startRedis(t T, flags, config []string) *Redis {
 	t.Helper()
 	program := Program(t, "REDIS_SERVER", "redis-server", "valkey-server")
 	r := &Redis{Port: Port(t)}
@@ -84,7 +83,7 @@ const SentinelMaster = "limits"
 
 // StartSentinel starts a master, its replica, and a Sentinel that can fail
 // over from one to the other. The extra config is the Sentinel's.
-func StartSentinel(t testing.TB, config ...string) (sentinel, master, replica *Redis) {
+func StartSentinel(t T, config ...string) (sentinel, master, replica *Redis) {
 	t.Helper()
 	master = StartRedis(t)
 	replica = StartRedis(t, fmt.Sprintf("replicaof 127.0.0.1 %d", master.Port))
@@ -100,7 +99,7 @@ func StartSentinel(t testing.TB, config ...string) (sentinel, master, replica *R
 
 // StartCluster starts three masters that share the slots evenly, followed by
 // replicas of the first master.
-func StartCluster(t testing.TB, replicas int) []*Redis {
+func StartCluster(t T, replicas int) []*Redis {
 	t.Helper()
 	const masters, slots = 3, 16384
 	nodes := make([]*Redis, masters+replicas)

@@ -5,17 +5,17 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
-	"testing"
 )
 
 // Relay stands between a client and a real server, and can lose a reply.
 type Relay struct {
 	Address string
 	trigger atomic.Pointer[[]byte]
+	toGo    atomic.Int64
 }
 
 // StartRelay forwards connections to target.
-func StartRelay(t testing.TB, target string) *Relay {
+func StartRelay(t T, target string) *Relay {
 	t.Helper()
 	r := &Relay{Address: Address(Port(t))}
 	listener, err := net.Listen("tcp", r.Address)
@@ -35,15 +35,16 @@ func StartRelay(t testing.TB, target string) *Relay {
 	return r
 }
 
-// CutReplyTo delivers the next request that contains text, waits until the
+// CutReplyTo delivers the nth request from now that contains text, waits until the
 // server answers it, and then drops the connection instead of that answer.
-func (r *Relay) CutReplyTo(text string) {
+func (r *Relay) CutReplyTo(text string, n int) {
+	r.toGo.Store(int64(n))
 	trigger := []byte(text)
 	r.trigger.Store(&trigger)
 }
 
 // Armed reports whether CutReplyTo is still waiting for its request.
-func (r *Relay) Armed() bool { return r.trigger.Load() != nil }
+func (r *Relay) Armed() bool { return r.toGo.Load() > 0 }
 
 func (r *Relay) serve(client net.Conn, target string) {
 	server, err := net.Dial("tcp", target)
@@ -68,7 +69,7 @@ func (r *Relay) serve(client net.Conn, target string) {
 	}
 	go forward(server, client, func([]byte) bool { return !cut.Load() })
 	forward(client, server, func(data []byte) bool {
-		if trigger := r.trigger.Load(); trigger != nil && bytes.Contains(data, *trigger) && r.trigger.CompareAndSwap(trigger, nil) {
+		if trigger := r.trigger.Load(); trigger != nil && bytes.Contains(data, *trigger) && r.toGo.Add(-1) == 0 {
 			cut.Store(true)
 		}
 		return true
