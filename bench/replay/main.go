@@ -59,6 +59,8 @@ func run(caddy string, lines, rounds int) error {
 		{name: "jq -c .ts, file", lines: lines, command: []string{"jq", "-c", ".ts", path}},
 		{name: "replay, file", lines: lines, command: replay(path), reports: true},
 		{name: "replay --rate 100/1m, file", lines: lines, command: replay("--rate", "100/1m", path), reports: true},
+		{name: "replay, pipe", lines: lines, command: replay(), reports: true, piped: true},
+		{name: "replay, pipe", lines: 10 * lines, command: replay(), reports: true, piped: true},
 		{name: "replay --rate 100/1m, pipe", lines: lines, command: replay("--rate", "100/1m"), reports: true, piped: true},
 		{name: "replay --rate 100/1m, pipe", lines: 10 * lines, command: replay("--rate", "100/1m"), reports: true, piped: true},
 	}
