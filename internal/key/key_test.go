@@ -3,6 +3,7 @@ package key
 import (
 	"crypto/sha256"
 	"encoding/hex"
+	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
@@ -14,7 +15,7 @@ import (
 var showing = Options{IPv4Prefix: 32, IPv6Prefix: 64, OnMissing: MissingShared, Show: true}
 
 func keyOf(template *Template, value string) Key {
-	r := httptest.NewRequest("GET", "/", nil)
+	r := httptest.NewRequest(http.MethodGet, "/", nil)
 	r.Header["K"] = []string{value}
 	k, _ := template.Of(&Request{HTTP: r, ClientIP: ParseAddress("192.0.2.1"), Values: caddy.NewEmptyReplacer()})
 	return k

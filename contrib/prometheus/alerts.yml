@@ -1,0 +1,36 @@
+groups:
+  - name: sliding_ratelimit
+    rules:
+      - alert: RateLimitStoreDown
+        expr: caddy_sliding_ratelimit_store_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the store of zone {{ $labels.zone }}, so on_error applies"
+
+      - alert: RateLimitStoreSlow
+        expr: histogram_quantile(0.99, sum by (instance, zone, le) (rate(caddy_sliding_ratelimit_store_duration_seconds_bucket[5m]))) > 0.05
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The store of zone {{ $labels.zone }} holds 1% of requests for over 50 ms on {{ $labels.instance }}"
+
+      - alert: RateLimitRefusingMany
+        expr: >-
+          sum by (zone) (rate(caddy_sliding_ratelimit_decisions_total{decision="refused"}[5m]))
+          / sum by (zone) (rate(caddy_sliding_ratelimit_decisions_total[5m])) > 0.2
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Zone {{ $labels.zone }} refuses {{ $value | humanizePercentage }} of its requests"
+
+      - alert: RateLimitEvicting
+        expr: rate(caddy_sliding_ratelimit_evictions_total[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Zone {{ $labels.zone }} is at max_size on {{ $labels.instance }} and forgets keys early"
