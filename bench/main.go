@@ -1,0 +1,119 @@
+// Command bench measures sliding_ratelimit beside its peers, on loopback, and
+// prints Markdown tables. It runs on Linux, from its own directory:
+//
+//	go run -C bench . [flags] [suite...]
+//
+// The suites are proxy, memory, redis, postgres and replay; the default is all.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+)
+
+var (
+	rounds      = flag.Int("rounds", 9, "interleaved rounds")
+	roundTime   = flag.Duration("time", 2*time.Second, "length of one round of one case, in whole seconds")
+	only        = flag.String("only", "", "in the proxy suite, run only the cases that match this regular expression, and their baselines")
+	chartFile   = flag.String("chart", "", "write the proxy suite's chart to this SVG file")
+	profiles    = flag.String("profiles", "", "after the proxy suite's rounds, write a CPU profile of each Caddy to this directory")
+	traefikPath = flag.String("traefik", "", "a Traefik binary to compare with")
+	mholtPath   = flag.String("mholt", "", "a Caddy binary with mholt/caddy-ratelimit to compare with")
+)
+
+func main() {
+	log.SetFlags(0)
+	flag.Parse()
+	suites := map[string]func(*session){
+		"proxy": proxySuite, "memory": memorySuite, "redis": redisSuite, "postgres": postgresSuite, "replay": replaySuite,
+	}
+	names := flag.Args()
+	if len(names) == 0 {
+		names = []string{"proxy", "memory", "redis", "postgres", "replay"}
+	}
+
+	s := new(session)
+	interrupted := make(chan os.Signal, 1)
+	signal.Notify(interrupted, os.Interrupt, syscall.SIGTERM)
+	go func() { s.Fatal(<-interrupted) }()
+	for _, name := range names {
+		if suites[name] == nil {
+			s.Fatalf("there is no suite %q", name)
+		}
+		suites[name](s)
+		s.cleanUp()
+	}
+}
+
+// session owns the processes and files of a suite. It implements testserver.T.
+type session struct {
+	mu       sync.Mutex
+	cleanups []func()
+}
+
+func (s *session) Cleanup(cleanup func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cleanups = append(s.cleanups, cleanup)
+}
+
+func (s *session) cleanUp() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, cleanup := range slices.Backward(s.cleanups) {
+		cleanup()
+	}
+	s.cleanups = nil
+}
+
+func (s *session) Fatal(args ...any) {
+	s.cleanUp()
+	log.Fatal(args...)
+}
+
+func (s *session) Fatalf(format string, args ...any) { s.Fatal(fmt.Sprintf(format, args...)) }
+func (s *session) Skip(args ...any)                  { s.Fatal(args...) }
+func (*session) Logf(format string, args ...any)     { log.Printf(format, args...) }
+func (*session) Failed() bool                        { return false }
+func (*session) Helper()                             {}
+
+func (s *session) check(err error) {
+	if err != nil {
+		s.Fatal(err)
+	}
+}
+
+// file writes a temporary file and returns its path.
+func (s *session) file(name, content string) string {
+	path := filepath.Join(testserver.Dir(s), name)
+	s.check(os.WriteFile(path, []byte(content), 0o600))
+	return path
+}
+
+func (s *session) goCommand(args ...string) {
+	cmd := exec.Command("go", args...)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	s.check(cmd.Run())
+}
+
+func (s *session) buildCaddy() string {
+	binary := filepath.Join(testserver.Dir(s), "caddy")
+	s.goCommand("build", "-o", binary, "./caddy")
+	return binary
+}
+
+func replaySuite(s *session) {
+	fmt.Print("\n## Replay\n\n")
+	s.goCommand("run", "./replay", "-caddy", s.buildCaddy())
+}
