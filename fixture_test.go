@@ -47,8 +47,8 @@ type fixture struct {
 	*testing.T
 	dir     string
 	address string
-	store   string // the body of the global option
-	globals string
+	store   string        // the body of the global option
+	proxies string        // the server's options about whom to trust
 	dump    func() string // describes what the shared store holds
 	server  *caddyhttp.Server
 }
@@ -56,6 +56,7 @@ type fixture struct {
 func newFixture(t *testing.T) *fixture {
 	at(0)
 	f := &fixture{T: t, dir: t.TempDir(), address: testserver.Address(testserver.Port(t)), dump: func() string { return "" }}
+	f.proxies = "trusted_proxies static 10.0.0.1/32"
 	t.Cleanup(f.stop)
 	return f
 }
@@ -116,14 +117,13 @@ func (f *fixture) adapt(sites string) []byte {
 		}
 		servers {
 			protocols h1 h2c
-			trusted_proxies static 10.0.0.1/32
+			%s
 		}
 		sliding_ratelimit {
 			%s
 		}
-		%s
 	}
-	%s`, f.dir, f.store, f.globals, sites), nil)
+	%s`, f.dir, f.proxies, f.store, sites), nil)
 	if err != nil {
 		f.Fatal(err)
 	}
@@ -237,13 +237,13 @@ func (a answer) says(want string) answer {
 
 // parallel sends n requests at once. The function that it returns waits for
 // them and counts their statuses.
-func (f *fixture) parallel(n int, target string, headers ...string) (wait func() map[int]int) {
+func (f *fixture) parallel(n int, target string) (wait func() map[int]int) {
 	statuses := map[int]int{}
 	var mu sync.Mutex
 	var wg sync.WaitGroup
 	for range n {
 		wg.Go(func() {
-			status := f.get(target, headers...).Code
+			status := f.get(target).Code
 			mu.Lock()
 			defer mu.Unlock()
 			statuses[status]++

@@ -1,0 +1,138 @@
+package slidingratelimit
+
+import (
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+)
+
+var fence = regexp.MustCompile("(?s)```(caddyfile|json)\n(.*?)```")
+
+func readFile(t *testing.T, name string) string {
+	content, err := os.ReadFile(name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(content)
+}
+
+func TestEveryExampleLoads(t *testing.T) {
+	pages, _ := filepath.Glob("docs/*.md")
+	for _, page := range append(pages, "README.md") {
+		for _, match := range fence.FindAllStringSubmatch(readFile(t, page), -1) {
+			example := strings.ReplaceAll(match[2], "/var/log/caddy", t.TempDir())
+			if match[1] == "caddyfile" {
+				example = asCaddyfile(example)
+			} else if !strings.Contains(example, `"handler"`) {
+				continue // output, not config
+			}
+			if outcome := outcomeOf(t, example); strings.HasPrefix(outcome, "error: ") {
+				t.Errorf("%s: %s%s", page, outcome, example)
+			}
+		}
+	}
+}
+
+func TestTheExampleCaddyfile(t *testing.T) {
+	example := readFile(t, "example.Caddyfile")
+	equal(t, "zones in the file", strings.Count(outcomeOf(t, example), `"zone"`), 3)
+
+	f := newFixture(t)
+	_, site, _ := strings.Cut(example, "http://localhost:8080 {")
+	f.load(strings.TrimSuffix(site, "}\n"))
+	f.expect("200*3 429", "/")
+	f.expect("200*2 429", "/api/x", "X-Api-Key", "any")
+	f.expect("200*20 429", "/api/x", "X-Api-Key", "demo-pro")
+	f.expect("200*5", "/login", login("ada", "lovelace")...)
+	f.expect("401*3 429", "/login").has("Retry-After", "900")
+}
+
+var recipes = map[string]func(f *fixture){
+	"Guard a login": func(f *fixture) {
+		f.expect("200*9", "/login")
+		f.expect("401*5 429", "/login?status=401").has("Retry-After", "900")
+		f.expect("200", "/")
+	},
+	"API plans through map": func(f *fixture) {
+		f.expect("200*60 429", "/", "X-Api-Key", "unknown")
+		f.expect("200*50 429", "/", "X-Api-Key", "key-of-a-customer").has("RateLimit", `"api_1s";r=0;t=1`)
+		f.expect("200*70", "/", "X-Api-Key", "key-of-our-own").has("RateLimit-Remaining", "1820")
+	},
+	"API plans through forward_auth": func(f *fixture) {
+		f.expect("401", "/", "X-User", "paying", "X-Plan", "pro")
+		f.expect("200", "/", "Authorization", "paying").has("RateLimit-Limit", "1000")
+		f.expect("200*60 429", "/", "Authorization", "free", "X-User", "paying", "X-Plan", "pro")
+	},
+	"Per user, after basic_auth": func(f *fixture) {
+		f.expect("200*100 429", "/", login("ada", "right")...)
+		f.expect("200", "/", login("bob", "right")...)
+		f.expect("401*5 429", "/", login("bob", "wrong")...)
+	},
+	"Behind a CDN": func(f *fixture) {
+		f.expect("200*100", "/", "from", "198.51.100.1", "X-Forwarded-For", "203.0.113.1")
+		f.expect("429", "/", "from", "198.51.100.2", "X-Forwarded-For", "192.0.2.66, 203.0.113.1")
+		f.expect("200", "/", "from", "198.51.100.1", "X-Forwarded-For", "203.0.113.2")
+	},
+	"A token budget": func(f *fixture) {
+		f.expect("200", "/?cost=200", "Authorization", "a").has("RateLimit-Remaining", "49800")
+		f.expect("200 429", "/?cost=49000", "Authorization", "a").has("RateLimit-Remaining", "800")
+	},
+	"CORS": func(f *fixture) {
+		f.expect("204*5", "OPTIONS /")
+		f.expect("200*100 429", "/").has("Access-Control-Expose-Headers", "RateLimit, RateLimit-Policy, Retry-After")
+		f.expect("204", "OPTIONS /").has("Access-Control-Allow-Origin", "https://app.example.com")
+	},
+	"Roll a limit out by observing first": func(f *fixture) {
+		f.expect("200*100 429", "http://pilot.example.com/")
+		f.expect("200*105", "http://other.example.com/")
+		equal(f, "would_refuse", f.metric("decisions_total", "would_refuse"), 5)
+	},
+	"How clients should back off": func(f *fixture) {
+		wait, _ := strconv.Atoi(f.expect("200*100 429", "/").Header().Get("Retry-After"))
+		at(time.Duration(wait) * time.Second)
+		f.expect("200", "/")
+	},
+	"Coming from rate_limit": func(f *fixture) {
+		f.expect("200*10 429", "POST /").says("")
+		f.expect("200", "/")
+	},
+	"Coming from nginx's limit_req": func(f *fixture) {
+		f.expect("200*20 503", "/")
+		at(2 * time.Second)
+		f.expect("200*20 503", "/")
+	},
+}
+
+func TestEveryRecipeWorks(t *testing.T) {
+	sections := strings.Split(readFile(t, "docs/recipes.md"), "\n## ")[1:]
+	equal(t, "recipes", len(sections), len(recipes))
+	for _, section := range sections {
+		title, _, _ := strings.Cut(section, "\n")
+		t.Run(title, func(t *testing.T) {
+			f := newFixture(t)
+			directives := fence.FindStringSubmatch(section)[2]
+			if parts := regexp.MustCompile(`(?s)servers \{(.*?)\}.*example.com \{(.*)\}`).FindStringSubmatch(directives); parts != nil {
+				f.proxies, directives = parts[1], parts[2]
+			}
+			app := f.backend(func(w http.ResponseWriter, r *http.Request) {
+				w.Header()["X-Tokens-Used"] = r.URL.Query()["cost"]
+				obedient(w, r)
+			})
+			auth := f.backend(func(w http.ResponseWriter, r *http.Request) {
+				user := r.Header.Get("Authorization")
+				if w.Header().Set("X-User", user); user == "paying" {
+					w.Header().Set("X-Plan", "pro")
+				} else if user == "" {
+					w.WriteHeader(http.StatusUnauthorized)
+				}
+			})
+			f.load(strings.NewReplacer("reverse_proxy localhost:9000", app, "localhost:9001", strings.TrimPrefix(auth, "reverse_proxy ")).Replace(directives))
+			recipes[title](f)
+		})
+	}
+}
