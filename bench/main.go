@@ -27,7 +27,7 @@ var (
 	roundTime   = flag.Duration("time", 2*time.Second, "length of one round of one case, in whole seconds")
 	only        = flag.String("only", "", "in the proxy suite, run only the cases that match this regular expression, and their baselines")
 	chartFile   = flag.String("chart", "", "write the proxy suite's chart to this SVG file")
-	profiles    = flag.String("profiles", "", "after the proxy suite's rounds, write a CPU profile of each Caddy to this directory")
+	profiles    = flag.String("profiles", "", "after the proxy suite's rounds, write a CPU profile of each of our cases to this directory")
 	traefikPath = flag.String("traefik", "", "a Traefik binary to compare with")
 	mholtPath   = flag.String("mholt", "", "a Caddy binary with mholt/caddy-ratelimit to compare with")
 )
@@ -45,7 +45,7 @@ func main() {
 
 	s := new(session)
 	interrupted := make(chan os.Signal, 1)
-	signal.Notify(interrupted, os.Interrupt, syscall.SIGTERM)
+	signal.Notify(interrupted, os.Interrupt, syscall.SIGTERM, syscall.SIGPIPE)
 	go func() { s.Fatal(<-interrupted) }()
 	for _, name := range names {
 		if suites[name] == nil {

@@ -171,7 +171,7 @@ func proxySuite(s *session) {
 		s.check(os.WriteFile(*chartFile, chart(cases), 0o644))
 	}
 	for _, c := range cases {
-		if *profiles != "" && c.admin != "" {
+		if *profiles != "" && c.ours {
 			go w.run(c.name, c.address, c.load, 5*time.Second)
 			profile, err := fetch("http://" + c.admin + "/debug/pprof/profile?seconds=6")
 			s.check(err)

@@ -4,22 +4,26 @@
 --
 --   load(key, clock)   sets generation, now and banned_until for the key
 --   window(size)       the key's usage of one window size, as of now
---   fits, charge, refund, report
+--   fits, charge, refund, and report, which gives three numbers
 --   save(key, base)    writes the key, to live until it is not needed, less base
 --
 -- ARGV[1] is packed as little-endian doubles, which are Lua's own numbers:
 --
 --   clock (0 for the server's), a fresh generation, extra lifetime for keys,
 --   and for each key the number of operations, and for each operation:
---     kind, cost, amount, the receipt's generation, max_entries, windows,
+--     kind, times, cost, amount, the receipt's generation, max_entries, windows,
 --     and for each window: size, limit, the receipt's stamp
 --
--- The reply is a string packed likewise:
+-- Equal takes that follow one another come as one operation, with their number
+-- in times. The reply is a string packed likewise:
 --
---   clock, and for each operation: ok, generation, now, banned_until,
---     and for each window: the stamp charged, and the algorithm's reading
+--   clock, and for each operation: how many times it succeeded, generation, now,
+--     banned_until, and for each window: the stamp charged, and the reading
 --
 -- A key that fails is left out of that string. Its index and the error follow.
+--
+-- Making a string or a table costs as much as a dozen other steps, so these
+-- scripts make few.
 
 local TAKE, ATTEMPT, SETTLE = 0, 1, 2
 
@@ -30,32 +34,34 @@ if clock == 0 then
   clock = time[1] * 1000 + (time[2] - time[2] % 1000) / 1000
 end
 
-local output, written = { encode('<d', clock) }, 1
-local windows, limits, stamps = {}, {}, {}
+local output, written = { clock, 0, 0, 0, 0, 0, 0, 0, 0 }, 1
+local windows, limits, stamps = { 0 }, { 0 }, { 0 }
 
 local function run(key, operations)
   load(key, clock)
   local changed = false
 
   for _ = 1, operations do
-    local kind, cost, amount, receipt, max_entries, count
-    kind, cost, amount, receipt, max_entries, count, at = decode('<dddddd', input, at)
+    local kind, times, cost, amount, receipt, max_entries, count
+    kind, times, cost, amount, receipt, max_entries, count, at = decode('<ddddddd', input, at)
     local banned = banned_until > now
-    local ok = kind <= ATTEMPT and not banned
+    local succeeded = kind <= ATTEMPT and not banned and times or 0
     for i = 1, count do
       local size
       size, limits[i], stamps[i], at = decode('<ddd', input, at)
       windows[i] = window(size)
-      ok = ok and fits(windows[i], limits[i], cost)
+      while succeeded > 0 and not fits(windows[i], limits[i], (succeeded - 1) * amount + cost) do
+        succeeded = succeeded - 1
+      end
     end
 
-    local charging = false
+    local charged = 0
     if kind == TAKE then
-      charging = ok and amount > 0
+      charged = succeeded * amount
     elseif kind == ATTEMPT then
-      charging = not banned and amount > 0
+      charged = banned and 0 or amount
     elseif kind == SETTLE and amount > 0 then
-      charging = true
+      charged = amount
     elseif generation ~= 0 and receipt == generation then
       if kind == SETTLE then
         for i = 1, count do
@@ -63,23 +69,24 @@ local function run(key, operations)
         end
         changed = true
       elseif not banned and amount > now then
-        banned_until, ok, changed = amount, true, true
+        banned_until, succeeded, changed = amount, 1, true
       end
     end
-    if charging then
+    if charged > 0 then
       changed = true
       if generation == 0 then
         generation = fresh_generation
       end
     end
 
-    written = written + 1
-    output[written] = encode('<dddd', ok and 1 or 0, generation, now, banned_until)
+    local n = written + 4
+    output[n - 3], output[n - 2], output[n - 1], output[n] = succeeded, generation, now, banned_until
     for i = 1, count do
-      local stamp = charging and charge(windows[i], amount, limits[i], max_entries) or 0
-      output[written + i] = report(windows[i], stamp, limits[i], ok and 0 or cost)
+      n = n + 4
+      output[n - 3] = charged > 0 and charge(windows[i], charged, limits[i], max_entries) or 0
+      output[n - 2], output[n - 1], output[n] = report(windows[i], limits[i], succeeded < times and cost or 0)
     end
-    written = written + count
+    written = n
   end
 
   if changed then
@@ -87,24 +94,25 @@ local function run(key, operations)
   end
 end
 
-local function skip(operations)
-  for _ = 1, operations do
-    at = at + 48 + 24 * decode('<d', input, at + 40)
-  end
-end
-
-local reply, keys, try = { '' }, KEYS, pcall
+local reply, keys = { '' }, KEYS
 for k = 1, #keys do
   local operations, start = decode('<d', input, at)
   local kept = written
   at = start
-  local succeeded, failure = try(run, keys[k], operations)
-  if not succeeded then
+  local ran, failure = pcall(run, keys[k], operations)
+  if not ran then
     at, written = start, kept
-    skip(operations)
+    for _ = 1, operations do
+      at = at + 56 + 24 * decode('<d', input, at + 48)
+    end
     reply[#reply + 1] = k
     reply[#reply + 1] = type(failure) == 'table' and failure.err or tostring(failure)
   end
 end
-reply[1] = table.concat(output, '', 1, written)
+
+-- unpack cannot return 8,000 values.
+for from = 1, written, 4000 do
+  local to = math.min(from + 3999, written)
+  reply[1] = reply[1] .. encode('<' .. string.rep('d', to - from + 1), unpack(output, from, to))
+end
 return reply

@@ -1,9 +1,9 @@
 -- The two-bucket counter. A key is a string of MessagePack integers:
 --
 --   generation, time of the last change, end of the ban (or 0),
---   and for each window size: size, bucket number, previous count, current count
+--   and for each window size: size, age, previous count, current count
 --
--- A bucket's number is its start divided by its size.
+-- The age is how many buckets the current one lies before the last change.
 
 local call, encode, decode = redis.call, struct.pack, struct.unpack
 local MAX_USAGE = 2e12
@@ -11,8 +11,12 @@ local CORRUPT = "the key's stored state is corrupt"
 
 local generation, now, banned_until
 
--- The key's numbers. A window is the index of its size among them.
+-- The key's numbers, with each age turned into the bucket's start. A window is
+-- the index of its size among them.
 local state
+
+-- Whether the key needs to live longer than it was last told to.
+local extended
 
 local function load(key, clock)
   local stored = call('GET', key)
@@ -22,22 +26,28 @@ local function load(key, clock)
   if #state % 4 ~= 3 or stored and now < 256 then
     error(CORRUPT, 0)
   end
+  for w = 4, #state, 4 do
+    state[w + 1] = now - now % state[w] - state[w + 1] * state[w]
+  end
+  extended = false
   if now < clock then
     now = clock
   end
 end
 
 local function window(size)
-  local bucket = (now - now % size) / size
+  local start = now - now % size
   local w = 4
   while state[w] and state[w] ~= size do
     w = w + 4
   end
   if not state[w] then
-    state[w], state[w + 1], state[w + 2], state[w + 3] = size, bucket, 0, 0
-  elseif state[w + 1] < bucket then
-    state[w + 2] = state[w + 1] == bucket - 1 and state[w + 3] or 0
-    state[w + 1], state[w + 3] = bucket, 0
+    state[w], state[w + 1], state[w + 2], state[w + 3] = size, start, 0, 0
+    extended = true
+  elseif state[w + 1] < start then
+    state[w + 2] = state[w + 1] == start - size and state[w + 3] or 0
+    state[w + 1], state[w + 3] = start, 0
+    extended = true
   end
   return w
 end
@@ -59,36 +69,40 @@ end
 local function charge(w, amount)
   local current = state[w + 3] + amount
   state[w + 3] = current < MAX_USAGE and current or MAX_USAGE
-  return state[w] * state[w + 1]
+  return state[w + 1]
 end
 
 local function refund(w, stamp, amount)
-  local age = state[w + 1] - stamp / state[w]
+  local age = (state[w + 1] - stamp) / state[w]
   if age == 0 or age == 1 then
     state[w + 3 - age] = math.max(0, state[w + 3 - age] - amount)
   end
 end
 
-local function report(w, stamp)
-  return encode('<ddd', stamp, state[w + 3], state[w + 2])
+local function report(w)
+  return state[w + 3], state[w + 2], 0
 end
 
 local function save(key, base)
   local expires, kept = now + 1, 3
   if banned_until > now then
-    expires = banned_until
+    expires, extended = banned_until, true
   end
   state[1], state[2], state[3] = generation, now, banned_until > now and banned_until or 0
   for w = 4, #state, 4 do
-    local size, bucket, previous, current = state[w], state[w + 1], state[w + 2], state[w + 3]
-    local needed = size * (bucket + (current > 0 and 2 or previous > 0 and 1 or 0))
-    if needed > now then
-      state[kept + 1], state[kept + 2], state[kept + 3], state[kept + 4] = size, bucket, previous, current
-      kept = kept + 4
-      if needed > expires then
-        expires = needed
+    local size, start, previous, current = state[w], state[w + 1], state[w + 2], state[w + 3]
+    if previous + current > 0 and start + 2 * size > now then
+      state[kept + 1], state[kept + 2] = size, (now - now % size - start) / size
+      state[kept + 3], state[kept + 4], kept = previous, current, kept + 4
+      if start + 2 * size > expires then
+        expires = start + 2 * size
       end
     end
   end
-  call('SET', key, cmsgpack.pack(unpack(state, 1, kept)), 'PX', string.format('%d', expires - base))
+  local packed = cmsgpack.pack(unpack(state, 1, kept))
+  if extended then
+    call('SET', key, packed, 'PX', expires - base)
+  else
+    call('SET', key, packed, 'KEEPTTL')
+  end
 end

@@ -23,9 +23,8 @@ local MARK = 76
 local HEAD, HEAD_BYTES = '<BI4I6I6I6H', 25
 local SECTION, SECTION_BYTES = '<I5I6I6I6I6I6I4I4I4B', 48
 
--- A key shorter than this is read and written whole.
-local FIRST_READ, FIRST_READ_END = 256, '255'
-local SLOTS_A_READ = 32
+local FIRST_READ, FIRST_READ_END = 160, '159'
+local SLOTS_A_READ = 16
 
 local generation, now, banned_until
 local name, front, expires_at
@@ -35,20 +34,20 @@ local name, front, expires_at
 local sections, section_count, stored_sections = {}, 0, 0
 
 local function bytes_for(n)
-  local bytes = 0
-  while n >= 256 ^ bytes do
-    bytes = bytes + 1
+  local bytes, span = 0, 1
+  while n >= span do
+    bytes, span = bytes + 1, span * 256
   end
-  return bytes
+  return bytes, span
 end
 
 local function lay_out(w, size, sum_bytes)
   if w.size ~= size or w.sum_bytes ~= sum_bytes then
-    local time_bytes = bytes_for(2 * size)
+    local time_bytes, time_span = bytes_for(2 * size)
     w.size, w.sum_bytes, w.width = size, sum_bytes, time_bytes + sum_bytes
-    w.time_span, w.sum_span = 256 ^ time_bytes, 256 ^ sum_bytes
+    w.time_span, w.sum_span = time_span, 256 ^ sum_bytes
     -- With no surplus field, decode gives a position instead, which is 0 mod 1.
-    w.format = '<I' .. time_bytes .. (sum_bytes > 0 and 'I' .. sum_bytes or '')
+    w.format = '<I' .. string.char(48 + time_bytes) .. (sum_bytes > 0 and 'I' .. string.char(48 + sum_bytes) or '')
   end
 end
 
@@ -71,7 +70,7 @@ local function read(offset, length)
   if offset + length <= #front then
     return front:sub(offset + 1, offset + length)
   end
-  return call('GETRANGE', name, string.format('%d', offset), string.format('%d', offset + length - 1))
+  return call('GETRANGE', name, offset, offset + length - 1)
 end
 
 local function load(key, clock)
@@ -81,11 +80,13 @@ local function load(key, clock)
     generation, now, banned_until, expires_at, stored_sections = 0, clock, 0, 0, 0
     return
   end
-  if #front < HEAD_BYTES or front:byte() ~= MARK then
+  local mark
+  if #front >= HEAD_BYTES then
+    mark, generation, now, banned_until, expires_at, stored_sections = decode(HEAD, front)
+  end
+  if mark ~= MARK then
     error(CORRUPT, 0)
   end
-  local _
-  _, generation, now, banned_until, expires_at, stored_sections = decode(HEAD, front)
   if now < clock then
     now = clock
   end
@@ -265,7 +266,7 @@ local function entry_leaving(w, target)
   return (entry(w, search(w, 0, target) - 1))
 end
 
-local function report(w, stamp, limit, cost)
+local function report(w, limit, cost)
   local used, rise, fit = w.used, 0, 0
   if used > 0 and limit > 0 then
     rise = used <= limit and w.oldest or entry_leaving(w, limit - 1)
@@ -273,7 +274,7 @@ local function report(w, stamp, limit, cost)
       fit = entry_leaving(w, limit - cost)
     end
   end
-  return encode('<dddd', stamp, used, rise, fit)
+  return used, rise, fit
 end
 
 local function describe(w)
@@ -282,17 +283,17 @@ local function describe(w)
 end
 
 local function unstored(w)
-  return table.concat(w, '', 1, w.count - w.stored)
+  return w.count - w.stored == 1 and w[1] or table.concat(w, '', 1, w.count - w.stored)
 end
 
--- Writes the key anew, without what has expired. A long log gets an eighth more
--- slots than it needs, so the copying averages out to a few bytes a decision.
+-- Writes the key anew, without what has expired. A log gets an eighth more slots
+-- than it needs, so the copying averages out to a few bytes a decision.
 local function rewrite(base)
   local described, slots, kept = '', '', 0
   for s = 1, section_count do
     local w = sections[s]
     if w.used > 0 and w.newest + w.size > now then
-      local spare = w.count * w.width < FIRST_READ / 2 and 0 or 16 + (w.count - w.count % 8) / 8
+      local spare = w.count == 0 and 0 or 16 + (w.count - w.count % 8) / 8
       if w.count > 0 then
         local stored = w.stored > 0 and read(w.offset + w.expired * w.width, w.stored * w.width) or ''
         slots = slots .. stored .. unstored(w) .. string.rep('\0', spare * w.width)
@@ -302,12 +303,12 @@ local function rewrite(base)
     end
   end
   call('SET', name, encode(HEAD, MARK, generation, now, banned_until, expires_at, kept) .. described .. slots,
-    'PX', string.format('%d', expires_at - base))
+    'PX', expires_at - base)
 end
 
 local function save(key, base)
   local needed, longest = banned_until > now and banned_until or now + 1, 0
-  local in_place = #front == FIRST_READ and section_count == stored_sections
+  local in_place = section_count == stored_sections
   for s = 1, section_count do
     local w = sections[s]
     if w.used > 0 and w.newest + w.size > needed then
@@ -326,13 +327,13 @@ local function save(key, base)
   -- A quarter of a window to spare lets most writes leave the expiry alone.
   if expires_at < needed then
     expires_at = needed + (longest - longest % 4) / 4
-    call('PEXPIRE', key, string.format('%d', expires_at - base))
+    call('PEXPIRE', key, expires_at - base)
   end
   local head = encode(HEAD, MARK, generation, now, banned_until, expires_at, section_count)
   for s = 1, section_count do
     local w = sections[s]
     if w.count > w.stored then
-      call('SETRANGE', key, string.format('%d', w.offset + (w.expired + w.stored) * w.width), unstored(w))
+      call('SETRANGE', key, w.offset + (w.expired + w.stored) * w.width, unstored(w))
     end
     head = head .. describe(w)
   end

@@ -14,13 +14,15 @@ const (
 
 // ring is a queue of log entries, each packed into as few bytes as will do.
 //
-// An entry's time is cut down to its low bytes, enough to tell its age. Its
+// An entry's time is cut down to its low bytes, enough to tell it from the oldest. Its
 // amount is implied by a running sum, which makes the total of any tail one
 // subtraction. That sum leaves out 1 for each entry, so a log of ones spends
 // no bytes on it.
 type ring struct {
 	data      []byte
 	running   uint64 // the surplus (amount - 1) of all entries ever pushed
+	oldest    int64  // the first entry's time, so that most decisions read no data
+	surplus   uint64 // of the entries now in the ring, for the same reason
 	slots     int32  // a power of two
 	head      int32
 	count     int32
@@ -46,14 +48,19 @@ func (r *ring) slot(i int) (time, surplusBefore []byte) {
 	return entry[:r.timeBytes], entry[r.timeBytes:]
 }
 
-// timeOf restores the time of entry i from that of any later entry.
-func (r *ring) timeOf(i int, later int64) int64 {
+func (r *ring) timeOf(i int) int64 {
+	if i == 0 {
+		return r.oldest
+	}
 	time, _ := r.slot(i)
-	return later - int64((uint64(later)-load(time))&mask(r.timeBytes))
+	return r.oldest + int64((load(time)-uint64(r.oldest))&mask(r.timeBytes))
 }
 
 func (r *ring) surplusFrom(i int) uint64 {
-	if r.sumBytes == 0 || i == r.len() {
+	if i == 0 || r.surplus == 0 {
+		return r.surplus
+	}
+	if i == r.len() {
 		return 0
 	}
 	_, before := r.slot(i)
@@ -66,14 +73,18 @@ func (r *ring) sumFrom(i int) int64 {
 
 func (r *ring) push(time, amount int64) {
 	surplus := uint64(amount - 1)
-	sumBytes := max(r.sumBytes, bytesFor(r.surplusFrom(0)+surplus))
+	sumBytes := max(r.sumBytes, bytesFor(r.surplus+surplus))
 	if r.count == r.slots {
 		r.repack(max(firstSlots, 2*r.slots), sumBytes)
 	} else if sumBytes > r.sumBytes {
 		r.repack(r.slots, sumBytes)
 	}
 	r.put(r.len(), uint64(time), r.running)
+	if r.count == 0 {
+		r.oldest = time
+	}
 	r.running += surplus
+	r.surplus += surplus
 	r.count++
 }
 
@@ -84,6 +95,7 @@ func (r *ring) put(i int, time, surplusBefore uint64) {
 }
 
 func (r *ring) dropOldest(n int) {
+	r.oldest, r.surplus = r.timeOf(n), r.surplusFrom(n) // the time is junk only if none is left
 	r.head = (r.head + int32(n)) & (r.slots - 1)
 	r.count -= int32(n)
 	if r.slots > keptSlots && r.count < r.slots/8 {
@@ -97,12 +109,16 @@ func (r *ring) subtract(i int, amount int64) {
 	removed := 0
 	if held := r.sumFrom(i) - r.sumFrom(i+1); amount >= held {
 		removed, amount = 1, held-1
+		if i == 0 {
+			r.oldest = r.timeOf(1)
+		}
 	}
 	for j := i + 1; j < r.len(); j++ {
 		time, before := r.slot(j)
 		r.put(j-removed, load(time), load(before)-uint64(amount))
 	}
 	r.running -= uint64(amount)
+	r.surplus -= uint64(amount)
 	r.count -= int32(removed)
 }
 

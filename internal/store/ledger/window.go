@@ -58,7 +58,7 @@ func (w *window) timeOf(i int) int64 {
 	if i == w.older.len() {
 		return w.newest
 	}
-	return w.older.timeOf(i, w.newest)
+	return w.older.timeOf(i)
 }
 
 // sumFrom adds up entry i and all that follow it.

@@ -3,6 +3,7 @@ package memory
 import (
 	"math/bits"
 	"math/rand/v2"
+	"runtime"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -78,6 +79,7 @@ func (t *Table) SweepUntil(stop <-chan struct{}) {
 func (t *Table) Sweep() {
 	for i := range t.shards {
 		for from := 0; t.sweep(&t.shards[i], from); from += sweepStep {
+			runtime.Gosched() // or requests would wait for the scheduler to step in
 		}
 	}
 }

@@ -87,6 +87,42 @@ func TestABatchIsOneCallAndABadKeyFailsAlone(t *testing.T) {
 	}
 }
 
+func TestEqualTakesInABatchEachGetTheirOwnNumbers(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	for _, algorithm := range []algorithms.Algorithm{algorithms.Log, algorithms.Counter} {
+		var calls []*store.Call
+		for range 5 {
+			call := take(algorithm, 1, 7, hour)
+			call.Op.Cost, call.Op.Amount, calls = 2, 2, append(calls, call)
+			call.Op.Limits = calls[0].Op.Limits
+		}
+		got := f.run(calls...)
+		for _, call := range calls {
+			s := call.Result.Status(&call.Op, 0)
+			got += fmt.Sprintf(" %d,%t", s.Remaining, s.Wait >= hour)
+		}
+		if want := "aaarr 5,false 3,false 1,false 1,true 1,true"; got != want {
+			t.Errorf("%s: got %s; want %s", algorithm, got, want)
+		}
+	}
+}
+
+func TestTheLargestBatchFitsLuasStack(t *testing.T) {
+	t.Parallel()
+	var calls []*store.Call
+	for key := range 256 {
+		call := take(algorithms.Log, byte(key), 1, hour)
+		for size := range int64(store.MaxWindows - 1) {
+			call.Op.Limits.Windows = append(call.Op.Limits.Windows, algorithms.Window{Limit: 1, Size: minute + size})
+		}
+		calls = append(calls, call)
+	}
+	if got := newFixture(t).run(calls...); got != strings.Repeat("a", 256) || calls[255].Result.Readings[7].Current != 1 {
+		t.Errorf("got %s", got)
+	}
+}
+
 func TestKeysAreSmallAndLiveAsLongAsNeeded(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
@@ -96,6 +132,16 @@ func TestKeysAreSmallAndLiveAsLongAsNeeded(t *testing.T) {
 	name := f.keyName(&counter.Op)
 	if ttl := f.number("pttl", name); ttl > 2*minute-15_000 || ttl < minute+15_000 {
 		t.Errorf("a counter 15 s into its bucket lives %d ms", ttl)
+	}
+
+	for range 2 {
+		f.now += minute
+		for range 300 {
+			f.run(counter)
+		}
+	}
+	if bytes, ttl := f.number("memory", "usage", name), f.number("pttl", name); bytes > 140 || ttl < minute+15_000 {
+		t.Errorf("a counter takes %d bytes and lives %d ms", bytes, ttl)
 	}
 
 	log := take(algorithms.Log, 1, 1000, hour)
@@ -168,8 +214,8 @@ var version1 = map[algorithms.Algorithm]string{
 	algorithms.Log: "4c" + "07000000" + "701101000000" + "803801000000" + "d0fb01000000" + "0100" +
 		"60ea000000" + "701101000000" + "030000000000" + "204e00000000" + "050000000000" + "010000000000" + "00000000" + "01000000" + "01000000" + "01" +
 		"204e00" + "00",
-	// 2 before bucket 1, and 3 in it.
-	algorithms.Counter: "07" + "ce00011170" + "ce00013880" + "cdea60" + "01" + "02" + "03",
+	// 2 before the bucket at 60 s, and 3 in it.
+	algorithms.Counter: "07" + "ce00011170" + "ce00013880" + "cdea60" + "00" + "02" + "03",
 }
 
 func TestVersion1IsReadWhole(t *testing.T) {

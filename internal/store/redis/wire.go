@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"iter"
 	"math"
 	"math/rand/v2"
 
@@ -15,8 +16,25 @@ import (
 
 var errBadReply = errors.New("the script's reply is malformed")
 
+// runs splits one key's calls so that equal takes stay together. The script
+// decides those at once, which makes a hot key nearly free.
+func runs(group []*store.Call) iter.Seq[[]*store.Call] {
+	return func(yield func([]*store.Call) bool) {
+		for len(group) > 0 {
+			n := 1
+			for n < len(group) && group[0].Op.Kind == store.Take && group[n].Op == group[0].Op {
+				n++
+			}
+			if !yield(group[:n]) {
+				return
+			}
+			group = group[n:]
+		}
+	}
+}
+
 func (b *backend) encode(groups [][]*store.Call) []byte {
-	buf := make([]byte, 0, 24+80*len(groups))
+	buf := make([]byte, 0, 24+88*len(groups))
 	put := func(numbers ...int64) {
 		for _, n := range numbers {
 			buf = binary.LittleEndian.AppendUint64(buf, math.Float64bits(float64(n)))
@@ -30,13 +48,17 @@ func (b *backend) encode(groups [][]*store.Call) []byte {
 
 	var none store.Receipt
 	for _, group := range groups {
-		put(int64(len(group)))
-		for _, call := range group {
-			op, receipt := &call.Op, &none
+		operations := 0
+		for range runs(group) {
+			operations++
+		}
+		put(int64(operations))
+		for run := range runs(group) {
+			op, receipt := &run[0].Op, &none
 			if op.Receipt != nil {
 				receipt = op.Receipt
 			}
-			put(int64(op.Kind), op.Cost, op.Amount, int64(receipt.Generation), op.Limits.MaxEntries, int64(len(op.Limits.Windows)))
+			put(int64(op.Kind), int64(len(run)), op.Cost, op.Amount, int64(receipt.Generation), op.Limits.MaxEntries, int64(len(op.Limits.Windows)))
 			for i, w := range op.Limits.Windows {
 				put(w.Size, w.Limit, receipt.Stamps[i])
 			}
@@ -60,9 +82,28 @@ func finish(groups [][]*store.Call, reply any) {
 			parts = parts[2:]
 			continue
 		}
-		for _, call := range group {
-			r.result(call.Op.Limits, clock, &call.Result)
-			call.Finish(r.err)
+		for run := range runs(group) {
+			last := &run[len(run)-1].Result
+			succeeded := r.result(run[0].Op.Limits, clock, last)
+			for j, call := range run {
+				if call.Result.Set(last); len(run) > 1 {
+					rewind(&call.Result, call.Op.Amount, succeeded-int64(j)-1)
+				}
+				call.Finish(r.err)
+			}
+		}
+	}
+}
+
+// rewind turns the state after a run into what one of its takes would have seen
+// alone, given how many were admitted after it. That is negative for a refusal.
+func rewind(result *store.Result, amount, admittedLater int64) {
+	result.OK = admittedLater >= 0
+	for i := range result.Readings {
+		if r := &result.Readings[i]; result.OK {
+			r.Current, r.FitEntry = r.Current-admittedLater*amount, 0
+		} else {
+			r.Stamp = 0
 		}
 	}
 }
@@ -88,12 +129,12 @@ func (r *reader) next() int64 {
 	return int64(n)
 }
 
-func (r *reader) result(limits *store.Limits, clock int64, result *store.Result) {
+func (r *reader) result(limits *store.Limits, clock int64, result *store.Result) (succeeded int64) {
 	if r.packed != "" {
 		r.err = nil // one bad key fails only its own decision
 	}
-	result.Clock = clock
-	result.OK = r.next() == 1
+	succeeded = r.next()
+	result.Clock, result.OK = clock, succeeded > 0
 	result.Generation = uint32(r.next())
 	result.Now = r.next()
 	if result.BannedUntil = r.next(); result.BannedUntil <= result.Now {
@@ -104,10 +145,11 @@ func (r *reader) result(limits *store.Limits, clock int64, result *store.Result)
 		reading := store.Reading{Stamp: r.next()}
 		reading.Current = r.next()
 		if limits.Algorithm == algorithms.Counter {
-			reading.Previous = r.next()
+			reading.Previous, _ = r.next(), r.next()
 		} else {
 			reading.RiseEntry, reading.FitEntry = r.next(), r.next()
 		}
 		result.Readings = append(result.Readings, reading)
 	}
+	return succeeded
 }
