@@ -86,7 +86,7 @@ func (a *app) Start() error {
 	for _, name := range slices.Sorted(maps.Keys(a.zones)) {
 		z := a.zones[name]
 		a.out.Logger.Info("zone ready", zap.String("zone", name), zap.String("store", z.store),
-			zap.Stringer("algorithm", z.algorithm), zap.Strings("rates", rateList(z.windows)), zap.String("key", z.keyText()))
+			zap.Stringer("algorithm", z.algorithm), zap.Strings("rates", rateList(z.windows)), zap.Stringer("key", z.key))
 	}
 	for _, link := range a.links {
 		link.Check()

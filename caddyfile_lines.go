@@ -13,8 +13,9 @@ import (
 // line is one line of a Caddyfile, with the lines of its block.
 type line struct {
 	caddyfile.Token
-	args  []string
-	block []*line
+	args   []string
+	block  []*line
+	braces bool // true for an empty block too
 }
 
 func readLine(d *caddyfile.Dispenser) *line {
@@ -22,6 +23,7 @@ func readLine(d *caddyfile.Dispenser) *line {
 	for nesting := d.Nesting(); d.NextBlock(nesting); {
 		l.block = append(l.block, readLine(d))
 	}
+	l.braces = len(l.block) > 0 || d.Val() == "}" && !d.Token().Quoted()
 	return l
 }
 

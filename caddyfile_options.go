@@ -101,7 +101,7 @@ func (p *parser) readMemory(l *line) error {
 	if len(l.args) > 0 {
 		return errors.New("it takes no value; put max_size in a block under it")
 	}
-	if p.ownMemory = len(l.block) == 0; p.ownMemory {
+	if p.ownMemory = !l.braces; len(l.block) == 0 {
 		return nil
 	}
 	p.Memory = new(Memory)

@@ -150,6 +150,9 @@ func readRates(to *[]Rate) reader {
 
 func appendRates(to *[]Rate, texts []string) error {
 	for _, text := range texts {
+		if strings.ContainsAny(text, ":@") {
+			return fmt.Errorf("%q is not a rate; a store goes in the directive's block, as in redis <url>", withoutSecrets(text))
+		}
 		w, err := rate.Parse(text)
 		if err != nil {
 			return err

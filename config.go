@@ -139,6 +139,7 @@ type Handler struct {
 
 	zone           *liveZone
 	options        *options
+	costOf         *lookup
 	accessLogs     bool
 	hasErrorRoutes func(*http.Request) bool
 }

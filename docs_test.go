@@ -49,7 +49,8 @@ func TestTheExampleCaddyfile(t *testing.T) {
 	f.expect("200*2 429", "/api/x", "X-Api-Key", "any")
 	f.expect("200*20 429", "/api/x", "X-Api-Key", "demo-pro")
 	f.expect("200*5", "/login", login("ada", "lovelace")...)
-	f.expect("401*3 429", "/login").has("Retry-After", "900")
+	f.expect("401*5", "/login")
+	f.expect("401*3 429", "/login", login("ada", "wrong")...).has("Retry-After", "900")
 }
 
 var recipes = map[string]func(f *fixture){
@@ -71,6 +72,7 @@ var recipes = map[string]func(f *fixture){
 	"Per user, after basic_auth": func(f *fixture) {
 		f.expect("200*100 429", "/", login("ada", "right")...)
 		f.expect("200", "/", login("bob", "right")...)
+		f.expect("401*9", "/")
 		f.expect("401*5 429", "/", login("bob", "wrong")...)
 	},
 	"Behind a CDN": func(f *fixture) {
@@ -79,8 +81,8 @@ var recipes = map[string]func(f *fixture){
 		f.expect("200", "/", "from", "198.51.100.1", "X-Forwarded-For", "203.0.113.2")
 	},
 	"A token budget": func(f *fixture) {
-		f.expect("200", "/?cost=200", "Authorization", "a").has("RateLimit-Remaining", "49800")
-		f.expect("200 429", "/?cost=49000", "Authorization", "a").has("RateLimit-Remaining", "800")
+		f.expect("200", "/?cost=200", "X-Api-Key", "a").has("RateLimit-Remaining", "49800")
+		f.expect("200 429", "/?cost=49000", "X-Api-Key", "a").has("RateLimit-Remaining", "800")
 	},
 	"CORS": func(f *fixture) {
 		f.expect("204*5", "OPTIONS /")
@@ -89,6 +91,7 @@ var recipes = map[string]func(f *fixture){
 	},
 	"Roll a limit out by observing first": func(f *fixture) {
 		f.expect("200*100 429", "http://pilot.example.com/")
+		f.expect("429", "http://PILOT.example.com/")
 		f.expect("200*105", "http://other.example.com/")
 		equal(f, "would_refuse", f.metric("decisions_total", "would_refuse"), 5)
 	},

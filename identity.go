@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
-	"strings"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
@@ -14,23 +13,12 @@ import (
 // so that it keeps its counts when those change. Stored keys carry the name, so
 // what goes into it is a stored format.
 func derivedName(r *rules, matcher string) string {
-	definition := fmt.Appendf(nil, "%s\n%s\n%s\n", matcher, r.keyText(), r.algorithm)
+	definition := fmt.Appendf(nil, "%s\n%s\n%s\n", matcher, r.key, r.algorithm)
 	for _, w := range r.windows {
 		definition = fmt.Appendf(definition, "%d\n", w.Size)
 	}
 	sum := sha256.Sum256(definition)
 	return fmt.Sprintf("auto_%x", sum[:4])
-}
-
-func (r *rules) keyText() string {
-	var text strings.Builder
-	for _, p := range r.key.Placeholders() {
-		text.WriteString(p.String())
-	}
-	if text.Len() == 0 {
-		return "global"
-	}
-	return text.String()
 }
 
 // conflict says how two handlers with one zone name disagree, if they do.
@@ -63,7 +51,7 @@ func (r *rules) terms() []term {
 		shown("rates", rateList(r.windows)),
 		shown("algorithm", r.algorithm),
 		shown("max_entries", r.maxEntries),
-		shown("key", r.keyText()),
+		shown("key", r.key),
 		shown("on_missing_key", r.key.OnMissing),
 		shown("ipv4_prefix", r.key.IPv4Prefix),
 		shown("ipv6_prefix", r.key.IPv6Prefix),

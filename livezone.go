@@ -11,7 +11,6 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
@@ -27,8 +26,9 @@ type liveZone struct {
 	reporter *telemetry.Reporter
 	logger   *zap.Logger
 
-	ownPlan *plan
-	byValue map[string]*plan // nil means unlimited
+	planOf, modeOf *lookup
+	ownPlan        *plan
+	byValue        map[string]*plan // nil means unlimited
 }
 
 type plan struct {
@@ -59,8 +59,10 @@ func (a *app) newZone(name string, r *rules) (*liveZone, error) {
 	for _, warning := range r.key.Warnings() {
 		z.logger.Warn(warning)
 	}
-	z.warnIfForgeable("plan", r.planBy)
-	z.warnIfForgeable("mode", r.modeBy)
+	if _, listed := r.plans["default"]; listed {
+		z.logger.Warn("the plan named default is only for the value default; unlisted values get the zone's own rates")
+	}
+	z.planOf, z.modeOf = newLookup("plan", r.planBy, z.logger), newLookup("mode", r.modeBy, z.logger)
 	return z, nil
 }
 
@@ -73,7 +75,7 @@ func (z *liveZone) makePlans() (sizes []int64) {
 		for _, w := range windows {
 			sizes = append(sizes, w.Size)
 		}
-		limits := &store.Limits{Zone: z.name, Algorithm: z.algorithm, Windows: windows, MaxEntries: z.maxEntries}
+		limits := &store.Limits{Zone: z.name, Algorithm: z.algorithm, Windows: windows, MaxEntries: z.maxEntries, NoBans: z.ban == 0}
 		return &plan{limits, headers.NewPolicy(limits)}
 	}
 	z.ownPlan, z.byValue = makePlan(z.windows), map[string]*plan{}
@@ -83,17 +85,10 @@ func (z *liveZone) makePlans() (sizes []int64) {
 	return sizes
 }
 
-func (z *liveZone) warnIfForgeable(option string, p key.Placeholder) {
-	if p.FromClient() {
-		z.logger.Warn(option + " reads " + p.String() + ", which a client can forge unless an earlier handler sets it")
-	}
-}
-
 // planFor returns nil for an unlimited request.
 func (z *liveZone) planFor(repl *caddy.Replacer) *plan {
-	if z.planBy != "" {
-		value, _ := repl.GetString(string(z.planBy))
-		if p, listed := z.byValue[value]; listed {
+	if z.planOf != nil {
+		if p, listed := z.byValue[z.planOf.value(repl)]; listed {
 			return p
 		}
 	}
@@ -101,11 +96,7 @@ func (z *liveZone) planFor(repl *caddy.Replacer) *plan {
 }
 
 func (z *liveZone) observes(repl *caddy.Replacer) bool {
-	if z.modeBy == "" {
-		return z.observe
-	}
-	value, _ := repl.GetString(string(z.modeBy))
-	return value == "observe"
+	return z.observe || z.modeOf != nil && z.modeOf.value(repl) == "observe"
 }
 
 // exempts does not trust the address of early data, which can be spoofed.
@@ -119,7 +110,7 @@ func (z *liveZone) settles() bool { return z.count == zone.CountStatus || z.cost
 
 func (z *liveZone) forAdmin() *admin.Zone {
 	view := &admin.Zone{
-		Key: z.keyText(), Store: z.store, Mode: z.modeText(),
+		Store: z.store, Mode: z.modeText(),
 		Template: z.key, Limiter: z.limiter, Table: z.state.Table, Reporter: z.reporter,
 		Limits: z.ownPlan.limits, Plans: map[string]*store.Limits{},
 	}

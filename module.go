@@ -63,7 +63,7 @@ func (h *Handler) Provision(ctx caddy.Context) (err error) {
 		return err
 	}
 	h.options = options
-	h.zone.warnIfForgeable("cost", options.costBy)
+	h.costOf = newLookup("cost", options.costBy, h.zone.logger)
 
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
 	h.accessLogs = server != nil && server.Logs != nil

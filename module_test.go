@@ -229,7 +229,7 @@ func TestKeys(t *testing.T) {
 			send("200", "/", twice("k")...), send("200 429", "/", "X-Api-Key", "k"),
 		}},
 		"nor does a query parameter": {"key {query.user.id}\non_missing_key skip", []step{
-			send("200", "/?user.id=k&user.id=1"), send("200", "/?user.id=k;x"), send("429", "/?user.id=k&user.id=3"), send("200", "/?user.id=k"),
+			send("200", "/?user.id=k&user.id=1"), send("200", "/?user.id=2&x=1;user.id=k"), send("429", "/?user.id=k&user.id=3"), send("200", "/?user.id=k"),
 		}},
 		"nor a cookie in another case": {"key {cookie.sid}", []step{
 			send("200", "/", "Cookie", "SID=1; sid=k"), send("200", "/", "Cookie", "SID=2", "Cookie", "sid=k"), send("429", "/", "Cookie", "SID=3; sid=k"),
@@ -272,6 +272,13 @@ func TestWarnings(t *testing.T) {
 		cost {query.cost}
 		mode {cookie.mode}
 		plan {header.X-Plan} {
+			default 99/1m
+		}
+	}
+	sliding_ratelimit /user 9/1h {
+		key {remote_ip}
+		cost {http.response.header.X-Cost}
+		plan {http.auth.user.plan} {
 			pro 99/1m
 		}
 	}
@@ -285,7 +292,10 @@ func TestWarnings(t *testing.T) {
 		r.RemoteAddr = "@"
 		equal(t, "status with no address", f.serve(r).Code, want)
 	}
-	for text, want := range map[string]int{"forge X-Forwarded-For": 1, "a client can forge unless": 3, "inside route { }": 1, "no client address": 1, "zone ready": 3} {
+	for text, want := range map[string]int{
+		"forge X-Forwarded-For": 1, "a client can forge unless": 3, "inside route { }": 3, "no client address": 1, "zone ready": 4,
+		"matcher remote_ip": 1, "use cost_header": 1, "plan named default": 1,
+	} {
 		equal(t, text, f.logged(text), want)
 	}
 }

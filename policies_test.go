@@ -3,6 +3,7 @@ package slidingratelimit
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/http"
 	"strconv"
 	"strings"
@@ -55,6 +56,11 @@ func TestStackedZones(t *testing.T) {
 			f.load(zoneOf("first", "1/1m", algorithm) + zoneOf("second", "9/1m", "key {query.k}", "on_missing_key reject"))
 			f.expect("400*3", "/").has("RateLimit-Remaining", "1")
 			f.expect("200 429", "/?k=1")
+		},
+		"invented keys of a refused client take no room": func(f *fixture, algorithm string) {
+			f.load(zoneOf("key", "5/1d", "key {query.k}", algorithm) + zoneOf("address", "0/1m"))
+			f.expect("429", "/?k=1")
+			equal(f, "what is kept", fmt.Sprint(f.dump(), f.metric("keys")), "0")
 		},
 		"a zone passed twice charges the highest cost once": func(f *fixture, algorithm string) {
 			f.load("route {\n" + zoneOf("api", "10/1m", algorithm) + zoneOf("api", "/big 10/1m", "cost 6", algorithm) + zoneOf("api", "10/1m", "cost 2", algorithm) + "}")
@@ -169,6 +175,7 @@ func TestPlansAndCosts(t *testing.T) {
 			f.load(zoneOf("api", "10/1m", algorithm, "cost {query.cost}"))
 			f.expect("200 429", "/?cost=7").has("RateLimit-Remaining", "3")
 			f.expect("200", "/?cost=3")
+			f.expect("429", "/?cost=7").has("RateLimit-Remaining", "0")
 		},
 		"the response states the cost, even past the limit": func(f *fixture, algorithm string) {
 			f.load(zoneOf("tokens", "100/1m", algorithm, "cost_header x-cost") + f.backend(obedient))
@@ -207,6 +214,12 @@ func TestBansAndAttempts(t *testing.T) {
 			f.expect("429*5", "/").has("Retry-After", "30", "RateLimit-Remaining", "0", "RateLimit-Reset", "30")
 			at(61 * time.Second)
 			f.expect("200", "/")
+		},
+		"removing the option lifts its bans": func(f *fixture, algorithm string) {
+			f.load(zoneOf("api", "1/1m", algorithm, "ban 1d"))
+			f.expect("200 429", "/")
+			f.load(zoneOf("api", "2/1m", algorithm))
+			f.expect("200 429", "/")
 		},
 	})
 	cases["a ban lasts until the refused request would fit"] = func(f *fixture) {

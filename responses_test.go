@@ -16,6 +16,8 @@ import (
 
 	"github.com/dunglas/httpsfv"
 	"golang.org/x/net/websocket"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
 func TestHeaderStyles(t *testing.T) {
@@ -72,6 +74,13 @@ func TestHeadersOfSeveralZonesAndAnUpstream(t *testing.T) {
 
 	f.load("route {\n" + zoneOf("shown", "5/1h") + zoneOf("hidden", "0/1m", "headers off") + "}")
 	f.expect("429", "/").has("RateLimit", "", "RateLimit-Remaining", "")
+}
+
+func TestAStoreThatIsDownTellsOfNoOtherZonesReset(t *testing.T) {
+	f := newFixture(t)
+	f.load(zoneOf("first", "10/1m") + zoneOf("down", "10/1m", "on_error deny", "redis "+testserver.Address(testserver.Port(t))))
+	f.expect("503", "/").has("Retry-After", "1", "RateLimit", "", "RateLimit-Reset", "").
+		says(`{"error":"limiter_unavailable","message":"Try again in 1 second","retry_after":1}`)
 }
 
 func TestHeadersSurviveLaterErrors(t *testing.T) {

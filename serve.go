@@ -48,7 +48,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	if outcome == key.Skipped {
 		return next.ServeHTTP(w, r)
 	}
-	cost, observing := h.options.costOf(repl), z.observes(repl)
+	cost, observing := h.cost(repl), z.observes(repl)
 
 	// A request that passes a zone twice is charged its highest cost, once.
 	earlier := x.find(z, k)
@@ -117,12 +117,11 @@ func (v *visit) styles() headers.Styles {
 	return v.handler.options.styles
 }
 
-func (o *options) costOf(repl *caddy.Replacer) int64 {
-	if o.costBy == "" {
-		return o.cost
+func (h *Handler) cost(repl *caddy.Replacer) int64 {
+	if h.costOf == nil {
+		return h.options.cost
 	}
-	value, _ := repl.GetString(string(o.costBy))
-	return parseCost(value, 1)
+	return parseCost(h.costOf.value(repl), 1)
 }
 
 // parseCost saturates, so that a huge number is a huge cost and not a garbled one.

@@ -75,14 +75,17 @@ func TestAnOutageIsCalmAndEndsUnaided(t *testing.T) {
 					}
 					return r
 				})
-				a.await("the breaker", func() bool { return a.metrics()[`store_up{zone="deny"}`] == 0 })
+				a.await("the breaker", func() bool {
+					up, present := a.metrics()[`store_up{zone="deny"}`]
+					return present && up == 0
+				})
 
 				const calls = `store_duration_seconds_count{zone="local"}`
 				before := a.metrics()[calls]
 				a.expectOnError("during")
 				a.reload(site)
 				a.expectOnError("after a reload")
-				if after := a.metrics()[calls]; after != before {
+				if after := a.metrics()[calls]; after != before || before == 0 {
 					t.Errorf("%v requests waited for a store that is down", after-before)
 				}
 				startCaddy(t, site).awaitLog("store down")

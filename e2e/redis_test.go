@@ -133,6 +133,12 @@ func TestTheDocumentedRightsAreEnough(t *testing.T) {
 	}
 }
 
+func TestAUserWithoutAPasswordIsNotTheDefaultUser(t *testing.T) {
+	t.Parallel()
+	n := startCaddy(t, zoneAt("api", "2/1h", redisServer(testserver.StartRedis(t)).block(patient, "username caddy", "password {env.SRL_UNSET}")))
+	contains(t, n.awaitLog("store down"), "WRONGPASS")
+}
+
 func TestALocalClockNeedsNoTime(t *testing.T) {
 	t.Parallel()
 	s := redisServer(testserver.StartRedis(t, "user caddy on >pw ~* +@all -time"))

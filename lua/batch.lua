@@ -5,14 +5,14 @@
 --   load(key, clock)   sets generation, now and banned_until for the key
 --   window(size)       the key's usage of one window size, as of now
 --   fits, charge, refund, and report, which gives three numbers
---   save(key, base)    writes the key, to live until it is not needed, less base
+--   save(key, base)    writes the key with a TTL counted from base, or deletes it
 --
 -- ARGV[1] is packed as little-endian doubles, which are Lua's own numbers:
 --
 --   clock (0 for the server's), a fresh generation, extra lifetime for keys,
 --   and for each key the number of operations, and for each operation:
---     kind, times, cost, amount, the receipt's generation, max_entries, windows,
---     and for each window: size, limit, the receipt's stamp
+--     kind, times, cost, amount, the receipt's generation, max_entries,
+--     whether bans apply, windows, and for each window: size, limit, the receipt's stamp
 --
 -- Equal takes that follow one another come as one operation, with their number
 -- in times. The reply is a string packed likewise:
@@ -42,9 +42,9 @@ local function run(key, operations)
   local changed = false
 
   for _ = 1, operations do
-    local kind, times, cost, amount, receipt, max_entries, count
-    kind, times, cost, amount, receipt, max_entries, count, at = decode('<ddddddd', input, at)
-    local banned = banned_until > now
+    local kind, times, cost, amount, receipt, max_entries, bans, count
+    kind, times, cost, amount, receipt, max_entries, bans, count, at = decode('<dddddddd', input, at)
+    local banned = bans == 1 and banned_until > now
     local succeeded = kind <= ATTEMPT and not banned and times or 0
     for i = 1, count do
       local size
@@ -80,7 +80,7 @@ local function run(key, operations)
     end
 
     local n = written + 4
-    output[n - 3], output[n - 2], output[n - 1], output[n] = succeeded, generation, now, banned_until
+    output[n - 3], output[n - 2], output[n - 1], output[n] = succeeded, generation, now, banned_until * bans
     for i = 1, count do
       n = n + 4
       output[n - 3] = charged > 0 and charge(windows[i], charged, limits[i], max_entries) or 0
@@ -103,7 +103,7 @@ for k = 1, #keys do
   if not ran then
     at, written = start, kept
     for _ = 1, operations do
-      at = at + 56 + 24 * decode('<d', input, at + 48)
+      at = at + 64 + 24 * decode('<d', input, at + 56)
     end
     reply[#reply + 1] = k
     reply[#reply + 1] = type(failure) == 'table' and failure.err or tostring(failure)

@@ -84,20 +84,23 @@ local function report(w)
 end
 
 local function save(key, base)
-  local expires, kept = now + 1, 3
+  local expires, kept = now, 3
   if banned_until > now then
     expires, extended = banned_until, true
   end
   state[1], state[2], state[3] = generation, now, banned_until > now and banned_until or 0
   for w = 4, #state, 4 do
     local size, start, previous, current = state[w], state[w + 1], state[w + 2], state[w + 3]
-    if previous + current > 0 and start + 2 * size > now then
+    if current > 0 and start + 2 * size > now or previous > 0 and start + size > now then
       state[kept + 1], state[kept + 2] = size, (now - now % size - start) / size
       state[kept + 3], state[kept + 4], kept = previous, current, kept + 4
       if start + 2 * size > expires then
         expires = start + 2 * size
       end
     end
+  end
+  if expires == now then
+    return call('DEL', key)
   end
   local packed = cmsgpack.pack(unpack(state, 1, kept))
   if extended then

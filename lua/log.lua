@@ -307,7 +307,7 @@ local function rewrite(base)
 end
 
 local function save(key, base)
-  local needed, longest = banned_until > now and banned_until or now + 1, 0
+  local needed, longest = banned_until > now and banned_until or now, 0
   local in_place = section_count == stored_sections
   for s = 1, section_count do
     local w = sections[s]
@@ -319,7 +319,9 @@ local function save(key, base)
       in_place = false
     end
   end
-  if not in_place then
+  if needed == now then
+    return call('DEL', key)
+  elseif not in_place then
     expires_at = needed
     return rewrite(base)
   end

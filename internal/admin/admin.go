@@ -35,7 +35,7 @@ const maxBody = 256 << 10
 
 // Zone is what the API needs of a running zone.
 type Zone struct {
-	Key, Store, Mode string // descriptions
+	Store, Mode string // descriptions
 
 	Template *key.Template
 	Limiter  *zone.Zone
@@ -98,7 +98,7 @@ func list(zones map[string]*Zone) []ZoneInfo {
 		z := zones[name]
 		stats := z.Table.Stats()
 		info := ZoneInfo{
-			Name: name, Algorithm: z.Limits.Algorithm.String(), Key: z.Key, Rates: rates(z.Limits), Plans: map[string][]Rate{},
+			Name: name, Algorithm: z.Limits.Algorithm.String(), Key: z.Template.String(), Rates: rates(z.Limits), Plans: map[string][]Rate{},
 			Mode: z.Mode, Store: z.Store, StoreUp: z.Limiter.Link == nil || z.Limiter.Link.Up(), Keys: stats.Keys, Bytes: stats.Bytes,
 		}
 		for value, limits := range z.Plans {

@@ -78,6 +78,10 @@ type Report struct {
 	Ticket *zone.Ticket
 }
 
+func (r Report) refuses() bool {
+	return r.Ticket.Verdict == zone.Refused || r.Ticket.Verdict == zone.Unavailable
+}
+
 // Seconds rounds milliseconds up, so that a client never comes back too soon.
 func Seconds(millis int64) int64 { return (millis + 999) / 1000 }
 
@@ -156,7 +160,7 @@ func (f *Fields) Restore(h http.Header) {
 }
 
 func (f *Fields) compose(reports []Report) {
-	refusal := len(reports) > 0 && reports[len(reports)-1].Ticket.Verdict == zone.Refused
+	refusal := len(reports) > 0 && reports[len(reports)-1].refuses()
 	var styles Styles
 	var tightest algorithms.Status
 	var limit string

@@ -83,7 +83,8 @@ func (p *part) value(r *Request) (string, finding) {
 	case fromCookie:
 		return single(cookies(r.HTTP.Header["Cookie"], p.name))
 	case fromQuery:
-		query, err := url.ParseQuery(r.HTTP.URL.RawQuery)
+		// Some backends also split on semicolons, where Go drops the whole pair.
+		query, err := url.ParseQuery(strings.ReplaceAll(r.HTTP.URL.RawQuery, ";", "&"))
 		if err != nil && !query.Has(p.name) {
 			return "", ambiguous // a laxer backend may find it in the part that Go rejects
 		}

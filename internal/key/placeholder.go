@@ -37,8 +37,8 @@ var (
 		"{header.", "{"+HeaderPrefix, "{query.", "{"+QueryPrefix, "{cookie.", "{"+CookiePrefix, "{vars.", "{http.vars.")
 )
 
-// Expand writes Caddyfile shorthands such as {client_ip} out in full.
-func Expand(text string) string {
+// expand writes Caddyfile shorthands such as {client_ip} out in full.
+func expand(text string) string {
 	segment := caddyfile.Segment{{Text: text}}
 	shorthands.ApplyToSegment(&segment)
 	return looseShorthands.Replace(segment[0].Text)
@@ -46,7 +46,7 @@ func Expand(text string) string {
 
 // ParsePlaceholder reads text that must be exactly one placeholder.
 func ParsePlaceholder(text string) (Placeholder, error) {
-	text = Expand(text)
+	text = expand(text)
 	if text == "" || placeholderPattern.FindString(text) != text {
 		return "", fmt.Errorf("%q is not one placeholder, such as {vars.name}", text)
 	}

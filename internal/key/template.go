@@ -46,6 +46,7 @@ type Options struct {
 // Template makes keys. It is safe for concurrent use.
 type Template struct {
 	Options
+	text  string
 	parts []part // none in a global zone
 
 	warnedUnknown, warnedNoAddress sync.Once
@@ -76,11 +77,12 @@ const (
 // Parse splits a template, or reads the word global. The text between
 // placeholders is the same for every request, so it is no part of a key.
 func Parse(text string, options Options) (*Template, error) {
-	t := &Template{Options: options}
+	t := &Template{Options: options, text: globalKey.label}
 	if strings.EqualFold(text, "global") {
 		return t, nil
 	}
-	text = Expand(text)
+	text = expand(text)
+	t.text = text
 	if strings.ContainsAny(placeholderPattern.ReplaceAllString(text, ""), "{}") {
 		return nil, fmt.Errorf("%q has a stray brace; write placeholders as in {header.X-Api-Key}", text)
 	}
@@ -100,6 +102,9 @@ func Parse(text string, options Options) (*Template, error) {
 	return t, nil
 }
 
+// String returns the template with its shorthands written out.
+func (t *Template) String() string { return t.text }
+
 // Placeholders returns what the template reads, in order.
 func (t *Template) Placeholders() []Placeholder {
 	placeholders := make([]Placeholder, len(t.parts))
@@ -113,6 +118,8 @@ func (t *Template) Placeholders() []Placeholder {
 func (t *Template) Warnings() (warnings []string) {
 	for _, p := range t.parts {
 		switch {
+		case p.placeholder == "remote_ip":
+			warnings = append(warnings, "Caddy has a matcher remote_ip but no such placeholder; use {client_ip}")
 		case p.source != fromHeader:
 		case slices.Contains([]string{"X-Forwarded-For", "X-Real-Ip", "Forwarded", "Cf-Connecting-Ip", "True-Client-Ip"}, p.name):
 			warnings = append(warnings, "clients can forge "+p.name+" to get fresh keys; set trusted_proxies and use {client_ip}")

@@ -54,6 +54,9 @@ type Limits struct {
 
 	// MaxEntries is the length beyond which a log merges entries.
 	MaxEntries int64
+
+	// NoBans disregards a stored ban, which an earlier config may have begun.
+	NoBans bool
 }
 
 // Kind is what an operation does. The Lua scripts know these numbers.
@@ -70,7 +73,8 @@ const (
 
 	// Settle corrects an earlier take. A positive Amount is charged now, even
 	// past the limit. A negative one is returned to where Receipt says it came
-	// from, if that is still there.
+	// from, if that is still there. A key that this leaves with no usage and no
+	// ban is forgotten, so that refused requests take up no room.
 	Settle
 
 	// Ban refuses the key until the time in Amount. It does nothing if the key

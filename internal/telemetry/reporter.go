@@ -73,7 +73,8 @@ func (r *Reporter) Decided(d Decision, t *zone.Ticket, k *key.Key, client netip.
 		size = banSize
 	}
 	r.refusals[size].Inc()
-	if r.history.top.record(k, size, t.Wait(), r.clock(), r.refusalLines) {
+	// A crowded key is not over its limit, and a line could get it firewalled.
+	if !t.Crowded && r.history.top.record(k, size, t.Wait(), r.clock(), r.refusalLines) {
 		message, event := "key refused", "refused"
 		if d == WouldRefuse {
 			message, event = "key would be refused", "would_refuse"

@@ -105,16 +105,47 @@ func (z *Zone) try(g *gate, t *Ticket) (settled <-chan struct{}, mayPass bool) {
 	if t.Verdict != Refused || t.Banned() || !t.wouldFitWithout(math.MaxInt64) {
 		return settled, false
 	}
-	// Takes that the store ran before this one may not have reported back yet.
+	g.awaitTakesLocked()
+	return settled, settled != g.settled || t.wouldFitWithout(g.held)
+}
+
+// awaitTakesLocked makes held cover every charge that a reading just made can
+// include: takes that the store ran before it may not have reported back yet.
+func (g *gate) awaitTakesLocked() {
 	for last := g.begun; len(g.taking) > 0 && g.taking[0] <= last; {
 		g.landed.Wait()
 	}
-	return settled, settled != g.settled || t.wouldFitWithout(g.held)
+}
+
+// settledAtLimit reads the key of a closed ticket, and reports whether it is at
+// its limit and not banned. Open charges do not count, as they may yet be given
+// back; the last of several to settle sees none.
+func (z *Zone) settledAtLimit(t *Ticket) bool {
+	gs := &z.state.gates
+	g := gs.enter(t.op.Key)
+	defer gs.leave(g)
+	t.op.Cost = 1
+	for {
+		gs.mu.Lock()
+		settled := g.settled
+		gs.mu.Unlock()
+		if !t.correct(0) || t.Banned() || t.wouldFitWithout(0) {
+			return false
+		}
+
+		gs.mu.Lock()
+		g.awaitTakesLocked()
+		held, stale := g.held, settled != g.settled
+		gs.mu.Unlock()
+		if atLimit := !t.wouldFitWithout(held); !atLimit || !stale {
+			return atLimit
+		}
+	}
 }
 
 // crowd tells the client to come back soon: its true wait is unknown.
 func (t *Ticket) crowd() {
-	t.crowded = true
+	t.Crowded = true
 	for i := range t.Statuses {
 		if s := &t.Statuses[i]; s.Wait > 0 {
 			s.Reset, s.Wait = crowdedWait, crowdedWait
@@ -170,13 +201,4 @@ func (gs *gates) release(g *gate, charged int64) {
 	g.settled = make(chan struct{})
 	gs.mu.Unlock()
 	gs.leave(g)
-}
-
-func (gs *gates) held(key store.Key) int64 {
-	gs.mu.Lock()
-	defer gs.mu.Unlock()
-	if g := gs.byKey[key]; g != nil {
-		return g.held
-	}
-	return 0
 }

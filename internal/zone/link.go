@@ -20,8 +20,8 @@ const (
 	slowProbe  = 250 * time.Millisecond
 )
 
-// ErrDown means that the shared store is known to be failing, and was not asked.
-var ErrDown = errors.New("the store is down")
+// errDown means that the shared store is known to be failing, and was not asked.
+var errDown = errors.New("the store is down")
 
 // probeLimits has a name that no zone can have.
 var probeLimits = &store.Limits{

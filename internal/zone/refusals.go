@@ -52,9 +52,13 @@ func (rs *refusals) recall(t *Ticket, now int64, m *memo) bool {
 	s := &rs[t.op.Key[0]%refusalShards]
 	s.mu.Lock()
 	r := s.byKey[t.op.Key]
+	if r != nil && (now >= r.expires || r.limits != t.op.Limits || r.cost != t.op.Cost) {
+		delete(s.byKey, t.op.Key) // this request may well be charged, and outdate it
+		r = nil
+	}
 	*m = memo{asked: now, changes: s.changes}
 	s.mu.Unlock()
-	if r == nil || now >= r.expires || r.limits != t.op.Limits || r.cost != t.op.Cost {
+	if r == nil {
 		return false
 	}
 

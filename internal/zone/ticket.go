@@ -31,12 +31,15 @@ type Ticket struct {
 	// BanBegan is whether this request began the ban.
 	BanBegan bool
 
+	// Crowded is whether it was refused only because other requests' charges
+	// are still open.
+	Crowded bool
+
 	// cause is the window that refused, or the one that came closest.
 	cause int8
 
-	shared  bool // the shared store took the charge, not this node's memory
-	crowded bool // refused only because other requests' charges are still open
-	closed  bool
+	shared bool // the shared store took the charge, not this node's memory
+	closed bool
 
 	zone    *Zone
 	gate    *gate // set while the charge holds others back
@@ -154,18 +157,7 @@ func (t *Ticket) Settle(cost int64) {
 func (t *Ticket) SettleMatch(cost int64) {
 	open := t.Open()
 	t.Settle(cost)
-	if !open || t.zone.Ban == 0 {
-		return
-	}
-	// Charges that are still open may yet be given back, so they do not count.
-	// This one is closed already, so the last of several to settle sees none.
-	held := t.zone.state.gates.held(t.op.Key)
-	t.op.Cost = 1
-	if !t.correct(0) || t.Banned() {
-		return
-	}
-	held = max(held, t.zone.state.gates.held(t.op.Key))
-	if !t.wouldFitWithout(held) {
+	if open && t.zone.Ban > 0 && t.zone.settledAtLimit(t) {
 		t.ban()
 	}
 }

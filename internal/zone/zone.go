@@ -116,7 +116,7 @@ func (z *Zone) Take(ctx context.Context, r Request, t *Ticket) {
 	} else {
 		z.decide(t)
 	}
-	if t.Verdict != Refused || t.crowded {
+	if t.Verdict != Refused || t.Crowded {
 		return
 	}
 	if z.Ban > 0 && z.Count != CountStatus && !t.Banned() {
@@ -154,7 +154,7 @@ func (z *Zone) decide(t *Ticket) {
 
 func (z *Zone) callShared(op *store.Op, result *store.Result) error {
 	if !z.Link.Up() {
-		return ErrDown
+		return errDown
 	}
 	began := time.Now()
 	err := z.Link.do(op, result)

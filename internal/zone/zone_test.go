@@ -3,6 +3,7 @@ package zone
 import (
 	"context"
 	"errors"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -183,6 +184,22 @@ func TestAWaiterThatGivesUpIsNotRemembered(t *testing.T) {
 		t.Fatal(err)
 	}
 	expect(t, a.take(1), Allowed, 0)
+}
+
+// A good request whose take travels with a failure's last look at the key must
+// not be mistaken for another failure.
+func TestATakeInFlightStartsNoBan(t *testing.T) {
+	n := newNode(t, Config{Count: CountStatus, Ban: 3_600_000}, newClock(), testserver.StartRedis(t), time.Minute)
+	for key := range byte(250) {
+		failure := n.take(key)
+		var good sync.WaitGroup
+		good.Go(func() { n.take(key).Settle(0) })
+		runtime.Gosched()
+		failure.SettleMatch(1)
+		if good.Wait(); failure.Banned() {
+			t.Fatalf("key %d was banned after one failure of two", key)
+		}
+	}
 }
 
 func TestAnObservedRequestNeverWaits(t *testing.T) {

@@ -38,7 +38,7 @@ func (l *Ledger) Encode(buf []byte) []byte {
 		case l.neededUntil(w) <= l.changed:
 		case l.algorithm == algorithms.Counter:
 			put(w.size, w.newest, w.previous, w.amount)
-		case w.entries() > 0:
+		default:
 			put(w.size, int64(w.entries()))
 			var before int64
 			for i := range w.entries() {

@@ -30,7 +30,7 @@ func (l *Ledger) Apply(op *store.Op, clock int64, result *store.Result) (changed
 	}
 
 	now := max(clock, l.changed)
-	banned := l.bannedUntil > now
+	banned := l.bannedUntil > now && !op.Limits.NoBans
 	n := len(op.Limits.Windows)
 	readings := slices.Grow(result.Readings[:0], n)[:n]
 	clear(readings)
@@ -59,10 +59,13 @@ func (l *Ledger) Apply(op *store.Op, clock int64, result *store.Result) (changed
 	}
 
 	*result = store.Result{OK: ok, Generation: l.generation, Clock: clock, Now: now, Readings: readings}
-	if l.bannedUntil > now {
+	if l.bannedUntil > now && !op.Limits.NoBans {
 		result.BannedUntil = l.bannedUntil
 	}
 	l.read(op, result)
+	if changed && op.Amount < 0 && l.Expires() <= now {
+		*l = Ledger{}
+	}
 	return changed
 }
 
@@ -158,13 +161,16 @@ func (l *Ledger) open(size, now int64) *window {
 }
 
 func (l *Ledger) neededUntil(w *window) int64 {
-	if l.algorithm == algorithms.Counter {
+	switch {
+	case w.amount == 0 && w.previous == 0:
+		return 0
+	case w.amount > 0 && l.algorithm == algorithms.Counter:
 		return w.newest + 2*w.size
 	}
 	return w.newest + w.size
 }
 
-// Empty reports whether the ledger was never charged, or was reset since.
+// Empty reports whether the ledger holds nothing that is worth storing.
 func (l *Ledger) Empty() bool { return l.generation == 0 }
 
 // Expires returns the time from which the ledger answers as an empty one does.

@@ -86,10 +86,6 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 	}
 
 	r := *link
-	if op.Kind == store.Reset {
-		t.remove(s, link)
-		return false
-	}
 	before := r.bytes()
 	r.ledger.Apply(op, clock, result)
 	growth := r.bytes() - before
@@ -98,6 +94,10 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 		if r.sparedUntil != 0 {
 			t.sparedBytes.Add(growth)
 		}
+	}
+	if r.ledger.Empty() {
+		t.remove(s, link)
+		return false
 	}
 	t.touch(s, r, op, result)
 	return growth > 0

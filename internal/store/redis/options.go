@@ -52,7 +52,7 @@ func (o *Options) AddAddress(address string) error {
 		address = "redis://" + address
 	}
 	u, err := url.Parse(address)
-	if err != nil {
+	if err != nil || strings.Contains(address, "#") {
 		return errors.New("it is not a URL or host:port; write redis://host:6379, and percent-encode any password in it")
 	}
 	database := strings.TrimPrefix(u.Path, "/")
@@ -83,6 +83,9 @@ func (o *Options) AddAddress(address string) error {
 func (o *Options) addHost(u *url.URL) error {
 	if u.Hostname() == "" {
 		return errors.New("it has no host; write redis://host:6379")
+	}
+	if strings.ContainsAny(u.Host, ",;") || strings.Contains(u.Hostname(), ":") && !strings.HasPrefix(u.Host, "[") {
+		return errors.New("its host is not one name; put spaces between addresses, and brackets around an IPv6 one")
 	}
 	port := cmp.Or(u.Port(), "6379")
 	if o.Sentinel != "" {
@@ -150,6 +153,9 @@ func (o *Options) newClient() goredis.UniversalClient {
 		Addrs: o.Addresses, MasterName: o.Sentinel, DB: o.DB, TLSConfig: o.TLS,
 		Username: o.Username, Password: o.Password,
 		SentinelUsername: o.SentinelUsername, SentinelPassword: o.SentinelPassword,
+
+		// Or a user without a password would silently be the default user.
+		AuthEmptyPassword: o.Username != "", SentinelAuthEmptyPassword: o.SentinelUsername != "",
 
 		MaxRetries: -1, DialerRetries: 1, ContextTimeoutEnabled: true,
 		DialTimeout: o.Timeout, ReadTimeout: o.Timeout, WriteTimeout: o.Timeout,

@@ -34,7 +34,7 @@ func runs(group []*store.Call) iter.Seq[[]*store.Call] {
 }
 
 func (b *backend) encode(groups [][]*store.Call) []byte {
-	buf := make([]byte, 0, 24+88*len(groups))
+	buf := make([]byte, 0, 24+96*len(groups))
 	put := func(numbers ...int64) {
 		for _, n := range numbers {
 			buf = binary.LittleEndian.AppendUint64(buf, math.Float64bits(float64(n)))
@@ -58,7 +58,11 @@ func (b *backend) encode(groups [][]*store.Call) []byte {
 			if op.Receipt != nil {
 				receipt = op.Receipt
 			}
-			put(int64(op.Kind), int64(len(run)), op.Cost, op.Amount, int64(receipt.Generation), op.Limits.MaxEntries, int64(len(op.Limits.Windows)))
+			bans := int64(1)
+			if op.Limits.NoBans {
+				bans = 0
+			}
+			put(int64(op.Kind), int64(len(run)), op.Cost, op.Amount, int64(receipt.Generation), op.Limits.MaxEntries, bans, int64(len(op.Limits.Windows)))
 			for i, w := range op.Limits.Windows {
 				put(w.Size, w.Limit, receipt.Stamps[i])
 			}

@@ -43,6 +43,16 @@ func (m *model) usage(size, now int64) *big.Rat {
 	return usage.Add(usage.Mul(usage, big.NewRat(previous, 1)), big.NewRat(current, 1))
 }
 
+// blank reports whether the last change left nothing to remember.
+func (m *model) blank() bool {
+	for size := range m.charges {
+		if m.usage(size, m.changed).Sign() > 0 {
+			return false
+		}
+	}
+	return m.bannedUntil <= m.changed
+}
+
 func (m *model) fits(w modelWindow, cost, now int64) bool {
 	return m.usage(w.size, now).Cmp(big.NewRat(w.limit-cost, 1)) <= 0
 }

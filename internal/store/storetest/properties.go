@@ -103,6 +103,9 @@ func (tr *trial) refund(r *receipt, amount int64) {
 		}
 	}
 	tr.compare(r.settle(-amount), false)
+	if r.model == tr.model && tr.model.blank() {
+		tr.forget()
+	}
 }
 
 func (tr *trial) ban(r *receipt, duration int64) {

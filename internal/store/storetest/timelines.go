@@ -214,6 +214,14 @@ func settlingTimelines(t *testing.T, h Harness) {
 		tl.take(3)
 		taken.settle(-2).used(3)
 	})
+	h.story(t, "a key that is refunded in full takes no room", bothAlgorithms, rates("10/1s", "5000/1d"), func(tl *timeline) {
+		first, second := tl.take(1), tl.at(1).take(2)
+		first.settle(-1)
+		second.settle(-2).used(0)
+		if stored := h.Dump(tl.T, tl.limits.Zone); stored != "" {
+			tl.Errorf("the store holds %q", stored)
+		}
+	})
 	h.story(t, "a late cost is charged when it is known", logOnly, rates("100/1m"), func(tl *timeline) {
 		taken := tl.take(1)
 		tl.at(30 * second)
@@ -251,6 +259,14 @@ func banTimelines(t *testing.T, h Harness) {
 		attempt.expect("the ban's end", attempt.BannedUntil, epoch+minute)
 		tl.at(minute - 1).take(1).refused()
 		tl.at(minute).take(1).admitted()
+	})
+	h.story(t, "limits without bans disregard one", bothAlgorithms, rates("2/1s"), func(tl *timeline) {
+		tl.take(1).ban(minute).verdict(true)
+		lenient := tl.with("2/1s")
+		lenient.limits.NoBans = true
+		taken := lenient.take(1).admitted()
+		taken.expect("the ban's end", taken.BannedUntil, 0)
+		tl.at(30 * second).take(1).refused()
 	})
 	h.story(t, "a reset lifts a ban and forestalls a late one", bothAlgorithms, rates("2/1s"), func(tl *timeline) {
 		taken := tl.take(1)

@@ -1,0 +1,41 @@
+package slidingratelimit
+
+import (
+	"strings"
+	"sync"
+
+	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+)
+
+// lookup reads the placeholder of cost, plan or mode, and warns of its pitfalls.
+type lookup struct {
+	placeholder key.Placeholder
+	warnUnknown func()
+}
+
+// newLookup returns nil if there is no placeholder.
+func newLookup(option string, p key.Placeholder, logger *zap.Logger) *lookup {
+	reads := option + " reads " + p.String()
+	switch {
+	case p == "":
+		return nil
+	case p.FromClient():
+		logger.Warn(reads + ", which a client can forge unless an earlier handler sets it")
+	case strings.HasPrefix(string(p), "http.response."):
+		logger.Warn(reads + " before there is a response; for a cost that the response states, use cost_header")
+	}
+	return &lookup{p, sync.OnceFunc(func() {
+		logger.Warn(reads + ", which is unknown when the limiter runs; if authentication sets it, put that and then sliding_ratelimit inside route { }")
+	})}
+}
+
+func (l *lookup) value(repl *caddy.Replacer) string {
+	value, known := repl.GetString(string(l.placeholder))
+	if !known {
+		l.warnUnknown()
+	}
+	return value
+}
