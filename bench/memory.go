@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"runtime"
+	"runtime/debug"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -60,7 +61,9 @@ func memorySuite(s *session) {
 	memoryDecisions(s)
 	memoryGrowth(s)
 	memoryBytes()
-	memoryStalls()
+	heading("The longest decision with a million keys, while sweeping", "Phase", "Collector", "ms", "Worst round")
+	memoryStalls("off", -1)
+	memoryStalls("on", 100)
 }
 
 // limiter makes a fresh store, and then a deciding function for each thread.
@@ -209,10 +212,13 @@ func memoryBytes() {
 }
 
 // memoryStalls times every decision while another thread sweeps without pause.
-func memoryStalls() {
+// It can hold Go's collector back, whose pauses are otherwise part of the figure.
+func memoryStalls(collector string, gcPercent int) {
+	defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
 	keys := digests(2_000_000)
 	var filling, evicting, expiring series
 	interleave(1, func(int) {
+		runtime.GC()
 		var now atomic.Int64
 		now.Store(epoch)
 		s := newMemory(now.Load, 120_000_000) // about a million keys
@@ -238,8 +244,7 @@ func memoryStalls() {
 		done.Store(true)
 		sweeper.Wait()
 	})
-	heading("The longest decision with a million keys, while sweeping", "Phase", "ms", "Worst round")
 	for i, phase := range []series{filling, evicting, expiring} {
-		row([]string{"Filling", "Evicting a million", "All expiring at once"}[i], phase.spread(1), fmt.Sprintf("%.1f", phase.quantile(1)))
+		row([]string{"Filling", "Evicting a million", "All expiring at once"}[i], collector, phase.spread(1), fmt.Sprintf("%.1f", phase.quantile(1)))
 	}
 }

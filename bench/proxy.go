@@ -27,7 +27,7 @@ type proxyCase struct {
 	rivals []*proxyCase // what else its target speaks of
 
 	*proxy
-	perSecond, p50, p99, cpu, redisCPU series
+	perSecond, p50, p99, cpu, redisCPU, batch series
 }
 
 type proxy struct {
@@ -160,11 +160,12 @@ func proxySuite(s *session) {
 	}
 	interleave(len(cases), func(i int) {
 		c := cases[i]
-		cpu, redisCPU := cpuTime(c.PID()), cpuTime(redis.PID())
+		calls, cpu, redisCPU := redis.ScriptCalls(), cpuTime(c.PID()), cpuTime(redis.PID())
 		r := w.run(c.name, c.address, c.load, *roundTime)
 		c.perSecond, c.p50, c.p99 = append(c.perSecond, r.perSecond), append(c.p50, r.p50), append(c.p99, r.p99)
 		c.cpu = append(c.cpu, microsEach(cpuTime(c.PID())-cpu, r.requests))
 		c.redisCPU = append(c.redisCPU, microsEach(cpuTime(redis.PID())-redisCPU, r.requests))
+		c.batch = append(c.batch, float64(r.requests)/float64(max(1, redis.ScriptCalls()-calls)))
 	})
 	printProxyTables(cases)
 	if *chartFile != "" {
@@ -181,16 +182,16 @@ func proxySuite(s *session) {
 }
 
 func printProxyTables(cases []*proxyCase) {
-	heading("Through the proxy", "Case", "Requests/s", "Share of bare", "p50 µs", "p99 µs", "Proxy CPU µs", "Redis CPU µs")
+	heading("Through the proxy", "Case", "Requests/s", "Share of bare", "p50 µs", "p99 µs", "Proxy CPU µs", "Redis CPU µs", "Requests a call")
 	for _, c := range cases {
-		share, redisCPU := "", ""
+		var share, redisCPU, batch string
 		if c.base != c {
 			share = c.perSecond.over(c.base.perSecond).spread(2)
 		}
 		if strings.Contains(c.name, "Redis") {
-			redisCPU = c.redisCPU.spread(1)
+			redisCPU, batch = c.redisCPU.spread(1), fmt.Sprintf("%.0f", c.batch.median())
 		}
-		row(c.name, c.perSecond.spread(0), share, c.p50.spread(0), c.p99.spread(0), c.cpu.spread(1), redisCPU)
+		row(c.name, c.perSecond.spread(0), share, c.p50.spread(0), c.p99.spread(0), c.cpu.spread(1), redisCPU, batch)
 	}
 	heading("Against rivals, round by round", "Case", "Rival", "Throughput", "p50", "p99", "Proxy CPU")
 	for _, c := range cases {

@@ -2,7 +2,6 @@ package batch
 
 import (
 	"context"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -84,8 +83,6 @@ func (q *Queue) run() {
 	backend := q.open()
 	defer backend.Close()
 	for q.await() {
-		// Requests that are ready to run get to join the batch. With none, this returns at once.
-		runtime.Gosched()
 		now := time.Now()
 		calls := slices.DeleteFunc(q.next(now), func(c *store.Call) bool {
 			overdue := !c.Deadline.After(now)
