@@ -33,11 +33,12 @@ func (*baseline) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.handlers.baseline", New: func() caddy.Module { return new(baseline) }}
 }
 
-func (b *baseline) Provision(caddy.Context) error {
-	if b.Redis != "" {
-		b.client = redis.NewClient(&redis.Options{Addr: b.Redis, PoolSize: 64})
+func (b *baseline) Provision(ctx caddy.Context) error {
+	if b.Redis == "" {
+		return nil
 	}
-	return nil
+	b.client = redis.NewClient(&redis.Options{Addr: b.Redis, PoolSize: 64})
+	return b.client.Ping(ctx).Err()
 }
 
 func (b *baseline) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
