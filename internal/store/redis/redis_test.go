@@ -185,6 +185,9 @@ func TestClusterNeverRepeatsACallThatRan(t *testing.T) {
 	_, port, _ := strings.Cut(relay.Address, ":")
 	node.Do("config", "set", "cluster-announce-ip", "127.0.0.1")
 	node.Do("config", "set", "cluster-announce-port", port)
+	node.Do("config", "rewrite")
+	node.Kill() // Redis 6.2 reads these only at start
+	node.Start()
 	slots := []any{"cluster", "addslots"}
 	for slot := range 16384 {
 		slots = append(slots, slot)
