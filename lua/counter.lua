@@ -22,8 +22,13 @@ local function load(key, clock)
   local stored = call('GET', key)
   state = stored and { cmsgpack.unpack(stored) } or { 0, 0, 0 }
   generation, now, banned_until = state[1], state[2], state[3]
+  -- Adding fails here, for this key alone, on whatever is not a number.
+  local sum = 0
+  for i = 1, #state do
+    sum = sum + state[i]
+  end
   -- A real change is later than 1970; text read as MessagePack is small numbers.
-  if #state % 4 ~= 3 or stored and now < 256 then
+  if #state % 4 ~= 3 or not (sum < 2 ^ 53) or stored and now < 256 then
     error(CORRUPT, 0)
   end
   for w = 4, #state, 4 do
