@@ -53,8 +53,12 @@ func (s *stores) shared() (*sharedStore, error) {
 func (h *host) expand(option, text string) string {
 	text = hostPlaceholder.ReplaceAllStringFunc(text, func(placeholder string) string {
 		value, _ := caddy.NewReplacer().GetString(placeholder[1 : len(placeholder)-1])
+		fromFile := strings.HasPrefix(placeholder, "{file.")
+		if fromFile {
+			value = strings.TrimSpace(strings.TrimPrefix(value, "\ufeff")) // editors add these
+		}
 		// One config can serve hosts with and without a login, but only by the environment.
-		if value == "" && (!isLogin(option) || strings.HasPrefix(placeholder, "{file.")) {
+		if value == "" && (!isLogin(option) || fromFile) {
 			h.failf(option, "%s expands to nothing; set it where Caddy runs", placeholder)
 		}
 		return value

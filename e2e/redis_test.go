@@ -109,7 +109,7 @@ func TestTheDocumentedRightsAreEnough(t *testing.T) {
 				node.Do(args...)
 			}
 			secret := filepath.Join(t.TempDir(), "password")
-			if err := os.WriteFile(secret, []byte("p{a}ss\n"), 0o600); err != nil {
+			if err := os.WriteFile(secret, []byte("\ufeffp{a}ss \r\n\n"), 0o600); err != nil {
 				t.Fatal(err)
 			}
 			block := redisServer(nodes...).block(patient, "username caddy", "password {file."+secret+"}")
