@@ -98,7 +98,7 @@ func TestThreeNodesAdmitExactlyTheLimit(t *testing.T) {
 
 func TestAnIdleStoreEmptiesItself(t *testing.T) {
 	forStores(t, "redis postgres", func(t *testing.T, s *server) {
-		n := startCaddy(t, zoneAt("log", "5/2s", s.block(patient))+zoneAt("counter", "5/2s", "algorithm counter", s.block(patient)))
+		n := startCaddy(t, zoneAt("log", "5/5s", s.block(patient))+zoneAt("counter", "5/5s", "algorithm counter", s.block(patient)))
 		n.expect("/log", []int{200})
 		n.expect("/counter", []int{200})
 		contains(t, s.dump(), "log:log:", "counter:counter:")

@@ -124,9 +124,12 @@ func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
 	} {
 		server := testserver.StartRedis(t)
 		n := newNode(t, Config{OnError: onError}, newClock(), server, time.Minute)
-		server.Freeze()
+		// One call is held in flight, so that the queue behind it can only grow.
+		server.Do("client", "pause", 60_000, "write")
 		var flood sync.WaitGroup
-		for range batch.MaxQueue + 300 { // a batch in flight holds at most 256
+		flood.Go(func() { n.take(1) })
+		server.Await("blocked_clients:1", "info", "clients")
+		for range batch.MaxQueue + 1 {
 			flood.Go(func() { n.take(1) })
 		}
 		await(t, "the queue to fill", func() bool { return n.busy.Load() > 0 })
@@ -135,7 +138,7 @@ func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
 				t.Errorf("%s: request %d got verdict %d; want %d", onError, i, got, verdict)
 			}
 		}
-		server.Thaw()
+		server.Do("client", "unpause")
 		flood.Wait()
 		if !n.Link.Up() || n.take(3).Verdict != Allowed {
 			t.Errorf("%s: the flood took the store down", onError)
