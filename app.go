@@ -11,6 +11,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
@@ -86,7 +87,7 @@ func (a *app) Start() error {
 	for _, name := range slices.Sorted(maps.Keys(a.zones)) {
 		z := a.zones[name]
 		a.out.Logger.Info("zone ready", zap.String("zone", name), zap.String("store", z.store),
-			zap.Stringer("algorithm", z.algorithm), zap.Strings("rates", rateList(z.windows)), zap.Stringer("key", z.key))
+			zap.Stringer("algorithm", z.algorithm), zap.Strings("rates", rate.FormatAll(z.windows)), zap.Stringer("key", z.key))
 	}
 	for _, link := range a.links {
 		link.Check()

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 )
 
@@ -48,7 +47,7 @@ type term struct {
 func (r *rules) terms() []term {
 	shown := func(option string, value any) term { return term{option: option, value: fmt.Sprint(value)} }
 	return []term{
-		shown("rates", rateList(r.windows)),
+		shown("rates", rate.FormatAll(r.windows)),
 		shown("algorithm", r.algorithm),
 		shown("max_entries", r.maxEntries),
 		shown("key", r.key),
@@ -77,14 +76,6 @@ func (r *rules) modeText() string {
 		return "observe"
 	}
 	return "enforce"
-}
-
-func rateList(windows []algorithms.Window) []string {
-	list := make([]string, len(windows))
-	for i, w := range windows {
-		list[i] = rate.Format(w)
-	}
-	return list
 }
 
 // asJSON is for config, which came from JSON and so can go back to it.

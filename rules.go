@@ -135,11 +135,12 @@ func (c *checker) window(limitOption, windowOption string, r Rate) algorithms.Wi
 }
 
 func (h *Handler) resolveKey(c *checker, r *rules) {
-	var err error
+	onMissing, err := key.ParseMissing(cmp.Or(h.OnMissingKey, string(key.MissingIP)))
+	c.check("on_missing_key", err)
 	r.key, err = key.Parse(cmp.Or(h.Key, key.Default), key.Options{
 		IPv4Prefix: int(c.number("ipv4_prefix", h.IPv4Prefix, key.DefaultIPv4Prefix, 0, 32)),
 		IPv6Prefix: int(c.number("ipv6_prefix", h.IPv6Prefix, key.DefaultIPv6Prefix, 0, 128)),
-		OnMissing:  keyword(c, "on_missing_key", h.OnMissingKey, key.MissingIP, key.MissingSkip, key.MissingReject, key.MissingShared),
+		OnMissing:  onMissing,
 		Show:       h.ShowKeys,
 	})
 	c.check("key", err)

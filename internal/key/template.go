@@ -31,6 +31,15 @@ const (
 	MissingShared Missing = "shared"
 )
 
+// ParseMissing reads a choice of on_missing_key.
+func ParseMissing(text string) (Missing, error) {
+	switch choice := Missing(strings.ToLower(text)); choice {
+	case MissingIP, MissingSkip, MissingReject, MissingShared:
+		return choice, nil
+	}
+	return "", fmt.Errorf("%q is unknown; use ip, skip, reject or shared", text)
+}
+
 // Options shape a template's keys.
 type Options struct {
 	IPv4Prefix, IPv6Prefix int

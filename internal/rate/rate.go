@@ -125,6 +125,15 @@ func Format(w algorithms.Window) string {
 	return strconv.FormatInt(w.Limit, 10) + "/" + FormatDuration(w.Size)
 }
 
+// FormatAll formats each of the windows.
+func FormatAll(windows []algorithms.Window) []string {
+	rates := make([]string, len(windows))
+	for i, w := range windows {
+		rates[i] = Format(w)
+	}
+	return rates
+}
+
 // Sort orders windows that are decided together from the shortest, and checks
 // that they can be.
 func Sort(windows []algorithms.Window) error {

@@ -3,7 +3,6 @@ package replay
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -76,10 +75,10 @@ func (f *flags) newReplay() (*replay, error) {
 }
 
 func (f *flags) newKeyer() (*keyer, error) {
-	onMissing := key.Missing(strings.ToLower(f.onMissingKey))
+	onMissing, err := key.ParseMissing(f.onMissingKey)
 	switch {
-	case !slices.Contains([]key.Missing{key.MissingIP, key.MissingSkip, key.MissingReject, key.MissingShared}, onMissing):
-		return nil, fmt.Errorf("--on-missing-key: %q is unknown; use ip, skip, reject or shared", f.onMissingKey)
+	case err != nil:
+		return nil, fmt.Errorf("--on-missing-key: %w", err)
 	case f.ipv4Prefix < 0 || f.ipv4Prefix > 32:
 		return nil, fmt.Errorf("--ipv4-prefix: %d is not from 0 to 32", f.ipv4Prefix)
 	case f.ipv6Prefix < 0 || f.ipv6Prefix > 128:

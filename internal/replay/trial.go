@@ -71,12 +71,8 @@ func (c *candidate) admit(a arrival) (passed bool) {
 }
 
 func (c *candidate) report() candidateReport {
-	var rates []string
-	for _, window := range c.limits.Windows {
-		rates = append(rates, rate.Format(window))
-	}
 	report := candidateReport{
-		Rate:        strings.Join(rates, ","),
+		Rate:        strings.Join(rate.FormatAll(c.limits.Windows), ","),
 		Algorithm:   c.limits.Algorithm.String(),
 		KeysRefused: int64(len(c.refused)),
 		TopKeys:     []keyReport{},
