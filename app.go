@@ -13,12 +13,15 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // testClock, if a test sets it, is the clock of every zone and store.
 var testClock func() int64
+
+// testPrelude keeps Redis from expiring keys by any other clock.
+var testPrelude string
 
 func nodeClock() func() int64 {
 	if testClock != nil {
@@ -32,14 +35,14 @@ func nodeClock() func() int64 {
 type app struct {
 	out      telemetry.Output
 	zones    map[string]*liveZone
-	links    map[linkID]*zone.Link
+	links    map[linkID]*shared.Store
 	releases []func()
 }
 
 // CaddyModule returns the Caddy module information.
 func (*app) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: moduleName, New: func() caddy.Module {
-		return &app{zones: map[string]*liveZone{}, links: map[linkID]*zone.Link{}}
+		return &app{zones: map[string]*liveZone{}, links: map[linkID]*shared.Store{}}
 	}}
 }
 
@@ -136,12 +139,12 @@ func hold[ID comparable, T any](a *app, id ID, create func() T, destroy func(T))
 	return held.(lastingValue[T]).value
 }
 
-// link returns the one link that all zones with this store config share.
-func (a *app) link(shared *sharedStore) *zone.Link {
-	id := linkID(shared.id)
+// link returns the one store that all zones with this config share.
+func (a *app) link(config *sharedStore) *shared.Store {
+	id := linkID(config.id)
 	if a.links[id] == nil {
-		a.links[id] = hold(a, id, func() *zone.Link { return zone.NewLink(shared.open) }, (*zone.Link).Close)
-		watcher := telemetry.NewStoreWatcher(a.out, shared.description, nodeClock())
+		a.links[id] = hold(a, id, config.open, (*shared.Store).Close)
+		watcher := telemetry.NewStoreWatcher(a.out, config.description, nodeClock())
 		a.releases = append(a.releases, watcher.Close, a.links[id].Subscribe(watcher))
 	}
 	return a.links[id]

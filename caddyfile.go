@@ -47,6 +47,7 @@ import (
 //		}
 //		redis <url | host:port>... {
 //			cluster
+//			sharded
 //			sentinel          <master name>
 //			username          <text>
 //			password          <text>

@@ -62,6 +62,7 @@ func memoryOptions(m *Memory) map[string]reader {
 func (p *parser) redisOptions(r *Redis) map[string]reader {
 	return map[string]reader{
 		"cluster":           readFlag(&r.Cluster),
+		"sharded":           readFlag(&r.Sharded),
 		"sentinel":          readHostText(&r.Sentinel),
 		"username":          readHostText(&r.Username),
 		"password":          readHostText(&r.Password),

@@ -183,10 +183,17 @@ type Redis struct {
 	// The addresses are Sentinels, and this is the name of their master.
 	Sentinel string `json:"sentinel,omitempty"`
 
+	// The address is a proxy that spreads keys over several servers and routes a
+	// script by its first key, so each script gets one key. Without it, such a
+	// proxy silently puts keys on the wrong servers. A server that refuses keys
+	// of different slots needs no option.
+	Sharded bool `json:"sharded,omitempty"`
+
 	// The ACL user on the servers that hold the data.
 	Username string `json:"username,omitempty"`
 
-	// The password on the servers that hold the data.
+	// The password on the servers that hold the data. One in {file.*} is read
+	// again for each connection, so it may be a token that rotates.
 	Password string `json:"password,omitempty"`
 
 	// The ACL user on the Sentinels.
@@ -206,7 +213,8 @@ type Redis struct {
 	// that forbid TIME in scripts. Default: `server`.
 	Clock string `json:"clock,omitempty"`
 
-	// The longest that a call may hold a request. Default: 250ms.
+	// The longest that the server may keep a request waiting. Time in which this
+	// node is short of CPU does not count. Default: 250ms.
 	Timeout Duration `json:"timeout,omitempty"`
 }
 
@@ -238,7 +246,8 @@ type Postgres struct {
 	// a disk write for each batch. By default the table is unlogged.
 	Durable bool `json:"durable,omitempty"`
 
-	// The longest that a call may hold a request. Default: 1s.
+	// The longest that the server may keep a request waiting. Time in which this
+	// node is short of CPU does not count. Default: 1s.
 	Timeout Duration `json:"timeout,omitempty"`
 }
 

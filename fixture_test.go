@@ -36,7 +36,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	testClock = now.Load
+	testClock, testPrelude = now.Load, testserver.KeepKeys
 	m.Run()
 }
 
@@ -83,7 +83,10 @@ func everyStore(t *testing.T, cases map[string]func(f *fixture)) {
 		server := testserver.StartRedis(t)
 		run(t, func(f *fixture, namespace string) {
 			f.store = fmt.Sprintf("redis %s {\nprefix %s\ntimeout 20s\n}\non_error deny", server.Address, namespace)
-			f.dump = func() string { return strings.Trim(server.Do("keys", namespace+":v1:[^.]*"), "[]") }
+			f.dump = func() string {
+				keys := server.Client.Keys(t.Context(), namespace+":v1:*").Val()
+				return strings.Join(slices.DeleteFunc(keys, func(key string) bool { return strings.Contains(key, ".probe") }), " ")
+			}
 		})
 	})
 	t.Run("postgres", func(t *testing.T) {
@@ -92,7 +95,7 @@ func everyStore(t *testing.T, cases map[string]func(f *fixture)) {
 			f.store = fmt.Sprintf("postgres %s {\ntable %s\ntimeout 20s\n}\non_error deny", server.URL, namespace)
 			f.dump = func() string {
 				server.Await(namespace, "SELECT to_regclass('"+namespace+"')")
-				return server.Query("SELECT string_agg(key, ' ') FROM " + namespace + " WHERE key NOT LIKE '.%'")
+				return server.Query("SELECT string_agg(key, ' ') FROM " + namespace + " WHERE key NOT LIKE '%.probe%'")
 			}
 		})
 	})

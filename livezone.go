@@ -12,6 +12,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
@@ -37,7 +38,7 @@ type plan struct {
 }
 
 func (a *app) newZone(name string, r *rules) (*liveZone, error) {
-	shared, err := r.shared()
+	storeConfig, err := r.shared()
 	if err != nil {
 		return nil, err
 	}
@@ -47,9 +48,10 @@ func (a *app) newZone(name string, r *rules) (*liveZone, error) {
 
 	config := zone.Config{Count: r.count, Ban: r.ban, MaxBytes: r.maxBytes, OnError: r.onError, Observer: history}
 	gauges := telemetry.Gauges{Memory: z.state.Table.Stats}
-	if shared != nil {
-		config.Link = a.link(shared)
-		z.store, gauges.Up = shared.description, config.Link.Up
+	if storeConfig != nil {
+		config.Shared = a.link(storeConfig)
+		a.releases = append(a.releases, config.Shared.Serve(z.sharedZone()))
+		z.store, gauges.Up = storeConfig.description, z.storeUp
 	}
 	z.limiter = zone.New(config, z.state)
 	z.reporter = telemetry.NewReporter(history, a.out, gauges, z.makePlans(), nodeClock())
@@ -64,6 +66,12 @@ func (a *app) newZone(name string, r *rules) (*liveZone, error) {
 	}
 	z.planOf, z.modeOf = newLookup("plan", r.planBy, z.logger), newLookup("mode", r.modeBy, z.logger)
 	return z, nil
+}
+
+func (z *liveZone) sharedZone() shared.Zone { return shared.Zone{Name: z.name, Algorithm: z.algorithm} }
+
+func (z *liveZone) storeUp() bool {
+	return z.limiter.Shared == nil || z.limiter.Shared.Up(z.sharedZone())
 }
 
 // makePlans returns the window sizes of all the plans that it makes.
@@ -110,7 +118,7 @@ func (z *liveZone) settles() bool { return z.count == zone.CountStatus || z.cost
 
 func (z *liveZone) forAdmin() *admin.Zone {
 	view := &admin.Zone{
-		Store: z.store, Mode: z.modeText(),
+		Store: z.store, Mode: z.modeText(), StoreUp: z.storeUp(),
 		Template: z.key, Limiter: z.limiter, Table: z.state.Table, Reporter: z.reporter,
 		Limits: z.ownPlan.limits, Plans: map[string]*store.Limits{},
 	}

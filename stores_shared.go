@@ -1,6 +1,7 @@
 package slidingratelimit
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
@@ -14,7 +15,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/postgres"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
 // sharedStore is a shared store's config, made ready for this host.
@@ -22,7 +23,7 @@ type sharedStore struct {
 	// id is equal for configs that can share their connections.
 	id          [sha256.Size]byte
 	description string
-	open        func(warn func(message string)) zone.ClosableStore
+	open        func() *shared.Store
 }
 
 // host expands placeholders and reads files. It keeps all that it hands out,
@@ -35,18 +36,18 @@ type host struct {
 // shared returns nil for a zone that counts in memory.
 func (s *stores) shared() (*sharedStore, error) {
 	var h host
-	var shared *sharedStore
+	var config *sharedStore
 	switch {
 	case s.redis != nil:
-		shared = h.redis(s.redis)
+		config = h.redis(s.redis)
 	case s.postgres != nil:
-		shared = h.postgres(s.postgres)
+		config = h.postgres(s.postgres)
 	}
-	if shared == nil || h.err != nil {
+	if config == nil || h.err != nil {
 		return nil, h.err
 	}
-	shared.id = sha256.Sum256(append(h.read, asJSON(s.redis)+asJSON(s.postgres)...))
-	return shared, nil
+	config.id = sha256.Sum256(append(h.read, asJSON(s.redis)+asJSON(s.postgres)...))
+	return config, nil
 }
 
 // expand leaves all other braces alone, since a password may hold them.
@@ -88,34 +89,52 @@ var quietRedis = sync.OnceFunc(func() {
 })
 
 func (h *host) redis(r *Redis) *sharedStore {
-	o := redis.Options{
-		Cluster:          r.Cluster,
-		Sentinel:         h.expand("redis sentinel", r.Sentinel),
-		Username:         h.expand("redis username", r.Username),
-		Password:         h.expand("redis password", r.Password),
-		SentinelUsername: h.expand("redis sentinel_username", r.SentinelUsername),
-		SentinelPassword: h.expand("redis sentinel_password", r.SentinelPassword),
-		Prefix:           h.expand("redis prefix", r.Prefix),
-		TLS:              h.tls(r.TLS),
-		Timeout:          h.duration(r.Timeout),
-	}
+	o := h.redisServers(r)
+	o.Sharded, o.Timeout = r.Sharded, h.duration(r.Timeout)
+	o.TLS = cmp.Or(h.tls(r.TLS), o.TLS)
+	o.Prefix = h.expand("redis prefix", r.Prefix)
 	if !keyPrefix.MatchString(o.Prefix) {
 		h.failf("redis prefix", "%s expands to %q; use 1 to 64 letters, digits or any of _ . : / -", r.Prefix, o.Prefix)
 	}
-	for _, address := range r.Addresses {
-		h.redisAddress(&o, address, h.expand("redis", address))
-	}
+	o.FreshLogins = freshLogins(r, o.Logins)
 	if r.Clock == "local" {
 		o.Clock = func() int64 { return time.Now().UnixMilli() }
 	}
 	if testClock != nil {
-		o.Clock, o.Grace = testClock, time.Hour
+		o.Clock, o.Prelude = testClock, testPrelude
 	}
-	return &sharedStore{description: o.String(), open: func(warn func(string)) zone.ClosableStore {
+	return &sharedStore{description: o.String(), open: func() *shared.Store {
 		quietRedis()
-		o.Warn = warn
 		return redis.New(o)
 	}}
+}
+
+// redisServers returns the options that say where the servers are and how to log in.
+func (h *host) redisServers(r *Redis) redis.Options {
+	o := redis.Options{Cluster: r.Cluster, Sentinel: h.expand("redis sentinel", r.Sentinel)}
+	o.Login.Username = h.expand("redis username", r.Username)
+	o.Login.Password = h.expand("redis password", r.Password)
+	o.SentinelLogin.Username = h.expand("redis sentinel_username", r.SentinelUsername)
+	o.SentinelLogin.Password = h.expand("redis sentinel_password", r.SentinelPassword)
+	for _, address := range r.Addresses {
+		h.redisAddress(&o, address, h.expand("redis", address))
+	}
+	return o
+}
+
+// freshLogins returns a function that reads the logins again. While a file is
+// empty or missing, as it may be during a rotation, the last good ones stay.
+func freshLogins(r *Redis, last redis.Logins) func() redis.Logins {
+	var mu sync.Mutex
+	return func() redis.Logins {
+		mu.Lock()
+		defer mu.Unlock()
+		var h host
+		if o := h.redisServers(r); h.err == nil {
+			last = o.Logins
+		}
+		return last
+	}
 }
 
 func (h *host) tls(t *RedisTLS) *tls.Config {
@@ -146,8 +165,5 @@ func (h *host) postgres(p *Postgres) *sharedStore {
 	if h.check("postgres", err); err != nil {
 		return nil
 	}
-	return &sharedStore{description: o.String(), open: func(warn func(string)) zone.ClosableStore {
-		o.Warn = warn
-		return postgres.New(o)
-	}}
+	return &sharedStore{description: o.String(), open: func() *shared.Store { return postgres.New(o) }}
 }

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"maps"
 	"net/http"
 	"strconv"
 	"strings"
@@ -193,53 +194,94 @@ func TestFlushedScriptsGoUnnoticed(t *testing.T) {
 	}))
 }
 
-func TestCountingFollowsASentinelFailover(t *testing.T) {
-	t.Parallel()
-	sentinel, master, replica := testserver.StartSentinel(t, "user caddy on >watch +@all &*")
-	block := fmt.Sprintf("redis %s {\nsentinel %s\nsentinel_username caddy\nsentinel_password watch\ntimeout 1s\n}", sentinel.Address, testserver.SentinelMaster)
-	underLoad(t, block, func(*node) {
-		contains(t, sentinel.Do("client", "list"), "user=caddy")
-		master.Kill()
-		replica.Await("role:master", "info", "replication")
+func TestAKeyThatTheStoreRefusedStaysRefusedWithoutIt(t *testing.T) {
+	forStores(t, "redis postgres", func(t *testing.T, s *server) {
+		block := s.block(patient)
+		site := zoneAt("banned", "1/1h", "ban 2h", block) + zoneAt("refused", "1/1h", block) +
+			zoneAt("login", "1/1h", "count status 401", "ban 2h", block) + "respond /login 401"
+		n := startCaddy(t, site)
+		n.expect("/banned", []int{200, 429})
+		n.expect("/refused", []int{200, 429})
+		n.expect("/login", []int{401})
+
+		s.Kill()
+		n.reload(site) // so the store is asked again, though a second may not have passed
+		for path, least := range map[string]int{"/banned": 7000, "/refused": 3400, "/login": 7000} {
+			r := n.get(path)
+			if wait, _ := strconv.Atoi(r.header.Get("Retry-After")); r.status != http.StatusTooManyRequests || wait < least {
+				t.Errorf("%s: got %+v", path, r)
+			}
+			if n.metrics()[`fallback_decisions_total{zone="`+path[1:]+`"}`] != 1 {
+				t.Errorf("%s was not decided by the fallback", path)
+			}
+		}
+		n.expect("/banned", []int{200, 429}, "X-Key", "another")
 	})
 }
 
-func TestASlotMigrationGoesUnnoticedAndKeepsCounts(t *testing.T) {
-	t.Parallel()
-	nodes := testserver.StartCluster(t, 0)
-	expectUnnoticed(t, underLoad(t, redisServer(nodes...).block(patient), func(n *node) {
-		n.expect("/local", []int{200})
-		var from, to *testserver.Redis
-		var key string
-		for i, node := range nodes {
-			if keys := node.Client.Keys(t.Context(), "srl:v1:local:*").Val(); len(keys) > 0 {
-				from, to, key = node, nodes[(i+1)%3], keys[0]
-			}
+func TestANodeThatStallsDoesNotBlameItsStore(t *testing.T) {
+	forStores(t, "redis postgres", func(t *testing.T, s *server) {
+		const timeout = 2 * time.Second
+		relay := s.behindRelay(t)
+		n := startCaddy(t, eachOnError(s.block("timeout "+timeout.String())))
+		awaitSharedCounting(n, n)
+
+		// The node stops between its question and the store's answer.
+		relay.SetRoundTrip(timeout / 8)
+		asked := relay.Requests()
+		statuses := make(chan map[int]int)
+		go func() {
+			statuses <- inParallel(20, 20, func(int) reply { return n.get("/deny", "X-Key", "stalled") })
+		}()
+		n.await("the question", func() bool { return relay.Requests() > asked })
+		n.Freeze()
+		time.Sleep(timeout + timeout/2)
+		relay.SetRoundTrip(0)
+		n.Thaw()
+
+		if got, want := <-statuses, map[int]int{200: 2, 429: 18}; !maps.Equal(got, want) {
+			t.Errorf("got %v; want %v", got, want)
 		}
-		slot, target := from.Do("cluster", "keyslot", key), to.Do("cluster", "myid")
-		to.Do("cluster", "setslot", slot, "importing", from.Do("cluster", "myid"))
-		from.Do("cluster", "setslot", slot, "migrating", target)
-		number, _ := strconv.Atoi(slot)
-		for _, key := range from.Client.ClusterGetKeysInSlot(t.Context(), number, 1000).Val() {
-			from.Do("migrate", "127.0.0.1", to.Port, key, 0, 10_000)
-		}
-		n.expect("/local", []int{200}) // by way of ASK
-		to.Do("cluster", "setslot", slot, "node", target)
-		from.Do("cluster", "setslot", slot, "node", target)
-		n.expect("/local", []int{429}) // by way of MOVED
-	}))
+		n.expectNoTrouble()
+	})
 }
 
-func TestCountingOutlivesAClusterMaster(t *testing.T) {
+func TestAConnectionClosedWhileIdleFailsNoRequest(t *testing.T) {
 	t.Parallel()
-	for fault, strike := range map[string]func(*testserver.Process){"killed": (*testserver.Process).Kill, "frozen": (*testserver.Process).Freeze} {
-		t.Run(fault, func(t *testing.T) {
-			t.Parallel()
-			nodes := testserver.StartCluster(t, 1)
-			underLoad(t, redisServer(nodes...).block("timeout 1s"), func(*node) {
-				strike(nodes[0].Process)
-				nodes[3].Await("role:master", "info", "replication")
-			})
+	t.Run("redis over TLS", func(t *testing.T) {
+		t.Parallel()
+		redis, address, tls := startTLSRedis(t)
+		n := startCaddy(t, zoneAt("api", "2/1h", "on_error deny", "redis "+address+" {\n"+patient+"\n"+tls+"\n}"))
+		redis.Do("config", "set", "timeout", 1)
+		for _, want := range []int{200, 200, 429} {
+			n.expect("/api", []int{want})
+			redis.Await("connected_clients:1\r", "info", "clients")
+		}
+		n.expectNoTrouble()
+	})
+	t.Run("postgres", func(t *testing.T) {
+		t.Parallel()
+		postgres := testserver.StartPostgres(t)
+		postgres.Query("ALTER DATABASE postgres SET idle_session_timeout = 300")
+		n := startCaddy(t, zoneAt("api", "2/1h", "on_error deny", postgresServer(postgres).block(patient)))
+		for _, want := range []int{200, 200, 429} {
+			n.expect("/api", []int{want})
+			postgres.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'")
+		}
+		n.expectNoTrouble()
+	})
+}
+
+func TestAnIdleNodeLeavesItsStoreAlone(t *testing.T) {
+	forStores(t, "redis postgres", func(t *testing.T, s *server) {
+		relay := s.behindRelay(t)
+		n := startCaddy(t, zoneAt("api", "2/1h", s.block(patient)))
+		n.expect("/api", []int{200})
+		// The node may still tidy up after its start.
+		n.await("six seconds without a word", func() bool {
+			before := relay.Requests()
+			time.Sleep(6 * time.Second)
+			return relay.Requests() == before
 		})
-	}
+	})
 }

@@ -219,6 +219,19 @@ func (n *node) awaitLog(message string) string {
 	return n.logged(message)[0]
 }
 
+// expectNoTrouble checks that the store decided every request, and was blamed for nothing.
+func (n *node) expectNoTrouble() {
+	n.t.Helper()
+	for series, value := range n.metrics() {
+		if value > 0 && (strings.HasPrefix(series, "fallback_decisions_total") || strings.HasPrefix(series, "store_errors_total")) {
+			n.t.Errorf("%s is %v", series, value)
+		}
+	}
+	if lines := n.logged("store "); len(lines) > 0 {
+		n.t.Errorf("the log has %d lines about the store, the first being %s", len(lines), lines[0])
+	}
+}
+
 // inParallel shares requests among workers, and counts the statuses.
 func inParallel(workers, requests int, request func(i int) reply) map[int]int {
 	statuses := map[int]int{}

@@ -61,6 +61,14 @@ func selfSigned(t *testing.T, name string) (certFile, keyFile string) {
 	return certFile, keyFile
 }
 
+// startTLSRedis returns a server, its address for TLS, and the block that trusts it.
+func startTLSRedis(t *testing.T) (redis *testserver.Redis, address, tls string) {
+	cert, key := selfSigned(t, "redis.internal")
+	port := testserver.Port(t)
+	redis = testserver.StartRedis(t, fmt.Sprint("tls-port ", port), "tls-cert-file "+cert, "tls-key-file "+key, "tls-auth-clients no")
+	return redis, testserver.Address(port), "tls {\nca " + cert + "\nserver_name redis.internal\n}"
+}
+
 func TestRedisOverTLSWithAPrivateCAAndAClientCertificate(t *testing.T) {
 	t.Parallel()
 	serverCert, serverKey := selfSigned(t, "redis.internal")

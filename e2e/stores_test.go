@@ -51,20 +51,28 @@ func redisServer(nodes ...*testserver.Redis) *server {
 	}
 }
 
+func postgresServer(p *testserver.Postgres) *server {
+	return &server{
+		Process: p.Process, address: p.Address,
+		line: func(address string) string { return "postgres " + testserver.PostgresURL("postgres", address) + " {" },
+		dump: func() string {
+			return p.Query("SELECT string_agg(key || encode(state, 'escape'), '') FROM sliding_ratelimit")
+		},
+	}
+}
+
+// behindRelay makes the store's block lead through a relay.
+func (s *server) behindRelay(t *testing.T) *testserver.Relay {
+	relay := testserver.StartRelay(t, s.address)
+	s.address = relay.Address
+	return relay
+}
+
 var servers = map[string]func(t *testing.T) *server{
-	"memory":  func(*testing.T) *server { return &server{dump: func() string { return "" }} },
-	"redis":   func(t *testing.T) *server { return redisServer(testserver.StartRedis(t)) },
-	"cluster": func(t *testing.T) *server { return redisServer(testserver.StartCluster(t, 0)...) },
-	"postgres": func(t *testing.T) *server {
-		p := testserver.StartPostgres(t)
-		return &server{
-			Process: p.Process, address: p.Address,
-			line: func(address string) string { return "postgres " + testserver.PostgresURL("postgres", address) + " {" },
-			dump: func() string {
-				return p.Query("SELECT string_agg(key || encode(state, 'escape'), '') FROM sliding_ratelimit")
-			},
-		}
-	},
+	"memory":   func(*testing.T) *server { return &server{dump: func() string { return "" }} },
+	"redis":    func(t *testing.T) *server { return redisServer(testserver.StartRedis(t)) },
+	"cluster":  func(t *testing.T) *server { return redisServer(testserver.StartCluster(t, 0)...) },
+	"postgres": func(t *testing.T) *server { return postgresServer(testserver.StartPostgres(t)) },
 }
 
 func forStores(t *testing.T, names string, test func(t *testing.T, s *server)) {
@@ -108,8 +116,7 @@ func TestAnIdleStoreEmptiesItself(t *testing.T) {
 
 func TestARequestWhoseReplyIsLostIsChargedOnce(t *testing.T) {
 	forStores(t, "redis postgres", func(t *testing.T, s *server) {
-		relay := testserver.StartRelay(t, s.address)
-		s.address = relay.Address
+		relay := s.behindRelay(t)
 		n := startCaddy(t, zoneAt("lossy", "10/1h", s.block(patient)))
 		n.expect("/lossy", []int{200, 200})
 

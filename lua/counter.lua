@@ -4,62 +4,15 @@
 --   and for each window size: size, age, previous count, current count
 --
 -- The age is how many buckets the current one lies before the last change.
+-- A reading is the current count, the previous count, and 0.
 
-local call, encode, decode = redis.call, struct.pack, struct.unpack
-local MAX_USAGE = 2e12
-local CORRUPT = "the key's stored state is corrupt"
-
-local generation, now, banned_until
-
--- The key's numbers, with each age turned into the bucket's start. A window is
--- the index of its size among them.
-local state
-
--- Whether the key needs to live longer than it was last told to.
-local extended
-
-local function load(key, clock)
-  local stored = call('GET', key)
-  state = stored and { cmsgpack.unpack(stored) } or { 0, 0, 0 }
-  generation, now, banned_until = state[1], state[2], state[3]
-  -- Adding fails here, for this key alone, on whatever is not a number.
-  local sum = 0
-  for i = 1, #state do
-    sum = sum + state[i]
-  end
-  -- A real change is later than 1970; text read as MessagePack is small numbers.
-  if #state % 4 ~= 3 or not (sum < 2 ^ 53) or stored and now < 256 then
-    error(CORRUPT, 0)
-  end
-  for w = 4, #state, 4 do
-    state[w + 1] = now - now % state[w] - state[w + 1] * state[w]
-  end
-  extended = false
-  if now < clock then
-    now = clock
-  end
+local function read(key)
+  return command('GET', key)
 end
 
-local function window(size)
-  local start = now - now % size
-  local w = 4
-  while state[w] and state[w] ~= size do
-    w = w + 4
-  end
-  if not state[w] then
-    state[w], state[w + 1], state[w + 2], state[w + 3] = size, start, 0, 0
-    extended = true
-  elseif state[w + 1] < start then
-    state[w + 2] = state[w + 1] == start - size and state[w + 3] or 0
-    state[w + 1], state[w + 3] = start, 0
-    extended = true
-  end
-  return w
-end
-
--- previous * (size - elapsed) <= room * size, exactly.
-local function fits(w, limit, cost)
-  local size, previous, room = state[w], state[w + 2], limit - cost - state[w + 3]
+-- Whether previous, weighed by the share of its bucket that the window still
+-- covers, is at most room. That is previous * left <= room * size, exactly.
+local function weighs_at_most(previous, room, size, now)
   local left = size - now % size
   local weighed, allowed = previous * left, room * size
   if weighed ~= allowed then
@@ -71,46 +24,40 @@ local function fits(w, limit, cost)
   return ((room % m) * (size % m) - (previous % m) * (left % m)) % m < m / 2
 end
 
-local function charge(w, amount)
-  local current = state[w + 3] + amount
-  state[w + 3] = current < MAX_USAGE and current or MAX_USAGE
-  return state[w + 1]
-end
-
-local function refund(w, stamp, amount)
-  local age = (state[w + 1] - stamp) / state[w]
-  if age == 0 or age == 1 then
-    state[w + 3 - age] = math.max(0, state[w + 3 - age] - amount)
-  end
-end
-
-local function report(w)
-  return state[w + 3], state[w + 2], 0
-end
-
-local function save(key, base)
-  local expires, kept = now, 3
-  if banned_until > now then
-    expires, extended = banned_until, true
-  end
-  state[1], state[2], state[3] = generation, now, banned_until > now and banned_until or 0
-  for w = 4, #state, 4 do
-    local size, start, previous, current = state[w], state[w + 1], state[w + 2], state[w + 3]
-    if current > 0 and start + 2 * size > now or previous > 0 and start + size > now then
-      state[kept + 1], state[kept + 2] = size, (now - now % size - start) / size
-      state[kept + 3], state[kept + 4], kept = previous, current, kept + 4
-      if start + 2 * size > expires then
-        expires = start + 2 * size
-      end
+-- Decides takes of one rate, on a key that has just that window and no ban, if
+-- all of them fit or none. Otherwise it returns nothing, and has written nothing.
+local function usual_take(key, stored, op)
+  local size, limit = op[1].size, op[1].limit
+  local generation, now, previous, current, same_bucket = fresh_generation, clock, 0, 0, false
+  if stored then
+    local changed, banned_until, stored_size, age, more
+    generation, changed, banned_until, stored_size, age, previous, current, more = cmsgpack.unpack(stored)
+    if stored_size ~= size or banned_until ~= 0 or more ~= nil then
+      return
+    end
+    now = changed > clock and changed or clock
+    age = age + ((now - now % size) - (changed - changed % size)) / size
+    same_bucket = age == 0
+    if not same_bucket then
+      previous, current = age == 1 and current or 0, 0
     end
   end
-  if expires == now then
-    return call('DEL', key)
+
+  local amount, bucket = op.times * op.cost, now - now % size
+  if not weighs_at_most(previous, limit - current - amount, size, now) then
+    if not stored or weighs_at_most(previous, limit - current - op.cost, size, now) then
+      return
+    end
+    return encode(RESULT_OF_ONE_RATE, 0, generation, now, 0, 0, current, previous, 0)
   end
-  local packed = cmsgpack.pack(unpack(state, 1, kept))
-  if extended then
-    call('SET', key, packed, 'PX', expires - base)
-  else
+
+  local result = encode(RESULT_OF_ONE_RATE, op.times, generation, now, 0, bucket, current + amount, previous, 0)
+  local packed = cmsgpack.pack(generation, now, 0, size, 0, previous, current + amount)
+  if same_bucket then
     call('SET', key, packed, 'KEEPTTL')
+  else
+    call('SET', key, packed, 'PX', bucket + 2 * size - clock)
   end
+  return result
 end
+

@@ -1,20 +1,40 @@
 // Package lua embeds the scripts that the Redis store runs. It is not an API:
 // the scripts and their arguments change together with that store.
+//
+// A script is these files in a row:
+//
+//	wire.lua              the arguments and the reply
+//	log.lua, counter.lua  the stored layout, and the usual take
+//	*_ledger.lua          every other thing that can be done to a key
+//	operations.lua        what each operation asks of that ledger
+//	main.lua              the loop over the keys
+//
+// Redis makes a script's functions anew at each call. So the two parts that most
+// calls have no use for become the body of a function, as Lua's require would
+// make them, and it runs only when a key needs them.
 package lua
 
-import _ "embed"
+import "embed"
 
-var (
-	//go:embed batch.lua
-	batch string
-	//go:embed log.lua
-	log string
-	//go:embed counter.lua
-	counter string
-)
+//go:embed *.lua
+var files embed.FS
 
 // Log returns the script that runs a batch of operations on logs.
-func Log() string { return log + batch }
+func Log() string { return script(join("log.lua"), join("log_entries.lua", "log_ledger.lua")) }
 
 // Counter returns the script that runs a batch of operations on counters.
-func Counter() string { return counter + batch }
+func Counter() string { return script(join("counter.lua"), join("counter_ledger.lua")) }
+
+func script(usual, ledger string) string {
+	return join("wire.lua") + usual +
+		"local function require_operations()\n" + ledger + join("operations.lua") + "end\n" +
+		join("main.lua")
+}
+
+func join(names ...string) (text string) {
+	for _, name := range names {
+		content, _ := files.ReadFile(name) // embedded, so it is there
+		text += string(content)
+	}
+	return text
+}

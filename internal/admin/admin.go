@@ -36,6 +36,7 @@ const maxBody = 256 << 10
 // Zone is what the API needs of a running zone.
 type Zone struct {
 	Store, Mode string // descriptions
+	StoreUp     bool
 
 	Template *key.Template
 	Limiter  *zone.Zone
@@ -99,7 +100,7 @@ func list(zones map[string]*Zone) []ZoneInfo {
 		stats := z.Table.Stats()
 		info := ZoneInfo{
 			Name: name, Algorithm: z.Limits.Algorithm.String(), Key: z.Template.String(), Rates: rates(z.Limits), Plans: map[string][]Rate{},
-			Mode: z.Mode, Store: z.Store, StoreUp: z.Limiter.Link == nil || z.Limiter.Link.Up(), Keys: stats.Keys, Bytes: stats.Bytes,
+			Mode: z.Mode, Store: z.Store, StoreUp: z.StoreUp, Keys: stats.Keys, Bytes: stats.Bytes,
 		}
 		for value, limits := range z.Plans {
 			info.Plans[value] = rates(limits)
@@ -165,7 +166,7 @@ func (z *Zone) reset(r *http.Request) (ResetResult, error) {
 	if err := z.Limiter.Reset(k.Digest, z.Limits); err != nil {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key was reset on this node only, not in %s: %w", z.Store, err)
 	}
-	return ResetResult{Zone: z.Limits.Zone, Identity: identity(k), Reset: true, Shared: z.Limiter.Link != nil}, nil
+	return ResetResult{Zone: z.Limits.Zone, Identity: identity(k), Reset: true, Shared: z.Limiter.Shared != nil}, nil
 }
 
 // selected reads the key in the request's body. Its errors quote nothing from

@@ -3,9 +3,7 @@
 package store
 
 import (
-	"context"
 	"encoding/hex"
-	"errors"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 )
@@ -20,21 +18,6 @@ type Store interface {
 	// operation may or may not have run; result is then left as it was.
 	Do(op *Op, result *Result) error
 }
-
-// Backend is a connection to a store that nodes share. Package batch makes a
-// Store of it, and calls Run from one goroutine.
-type Backend interface {
-	// Run finishes every call exactly once, though it may do so after it
-	// returns. It gives up when ctx ends, and never repeats a call that may
-	// have run.
-	Run(ctx context.Context, calls []*Call)
-
-	// Close waits for unfinished calls and frees the connection.
-	Close()
-}
-
-// ErrBusy means that a store's queue was full and the operation did not run.
-var ErrBusy = errors.New("the store's queue is full")
 
 // Key is the digest of what is being limited.
 type Key [16]byte

@@ -48,7 +48,7 @@ func NewHistory(zone string) *History {
 	}
 	h.nearMisses = h.counter("near_misses_total", "Requests allowed with at most 5% of a limit left.")
 	h.bans = h.counter("bans_total", "Bans begun on this node.")
-	h.errors = h.counter("store_errors_total", "Calls to the shared store that failed or found its queue full.")
+	h.errors = h.counter("store_errors_total", "Calls to the shared store that failed or gave way to a backlog.")
 	h.fallbacks = h.counter("fallback_decisions_total", "Requests decided without the shared store.")
 	h.latency = prometheus.NewHistogram(prometheus.HistogramOpts{
 		Name: prefix + "store_duration_seconds", Help: "Time spent waiting for the shared store.",
@@ -87,7 +87,7 @@ func (h *History) StoreAnswered(took time.Duration, err error) {
 func (h *History) FellBack() { h.fallbacks.Inc() }
 
 var (
-	upDesc        = describe("store_up", "Whether the shared store is being used: 0 while on_error applies.")
+	upDesc        = describe("store_up", "Whether the shared store decides the zone: 0 while on_error applies, on any shard.")
 	keysDesc      = describe("keys", "Keys in this node's memory.")
 	bytesDesc     = describe("bytes", "Bytes that those keys hold.")
 	evictionsDesc = describe("evictions_total", "Keys forgotten early to stay under max_size.")

@@ -74,39 +74,65 @@ func (t *throttle) flush() {
 	}
 }
 
-// StoreWatcher reports on a shared store. It implements zone.Watcher.
+// StoreWatcher reports on a shared store. It implements shared.Watcher.
 type StoreWatcher struct {
-	out     Output
-	store   zap.Field
-	hiccups *throttle
+	out      Output
+	store    zap.Field
+	hiccups  *throttle
+	backlogs *throttle
 }
 
 // NewStoreWatcher returns a watcher of the store with the given description.
 // Close it when the config is unloaded.
 func NewStoreWatcher(out Output, store string, clock func() int64) *StoreWatcher {
 	field := zap.String("store", store)
-	return &StoreWatcher{out: out, store: field, hiccups: newThrottle(out, clock, "failed store calls not logged", field)}
+	return &StoreWatcher{
+		out: out, store: field,
+		hiccups:  newThrottle(out, clock, "failed store calls not logged", field),
+		backlogs: newThrottle(out, clock, "store backlogs not logged", field),
+	}
 }
 
 // Close logs the totals of what was left out.
-func (w *StoreWatcher) Close() { w.hiccups.flush() }
-
-// Down implements zone.Watcher.
-func (w *StoreWatcher) Down(cause error) {
-	w.out.announce(zap.ErrorLevel, "store down", "store_down", w.store, zap.String("error", cause.Error()))
+func (w *StoreWatcher) Close() {
+	w.hiccups.flush()
+	w.backlogs.flush()
 }
 
-// Up implements zone.Watcher.
-func (w *StoreWatcher) Up(after time.Duration) {
-	w.out.announce(zap.InfoLevel, "store up", "store_up", w.store, zap.Float64("downtime", after.Round(time.Millisecond).Seconds()))
+func shardField(shard string) zap.Field {
+	if shard == "" {
+		return zap.Skip()
+	}
+	return zap.String("shard", shard)
 }
 
-// Hiccup implements zone.Watcher.
+// Down implements shared.Watcher.
+func (w *StoreWatcher) Down(shard string, zones []string, cause error) {
+	fields := []zap.Field{w.store, shardField(shard), zap.String("error", cause.Error())}
+	if len(zones) > 0 {
+		fields = append(fields, zap.Strings("zones", zones))
+	}
+	w.out.announce(zap.ErrorLevel, "store down", "store_down", fields...)
+}
+
+// Up implements shared.Watcher.
+func (w *StoreWatcher) Up(shard string, after time.Duration) {
+	w.out.announce(zap.InfoLevel, "store up", "store_up", w.store, shardField(shard), zap.Float64("downtime", after.Round(time.Millisecond).Seconds()))
+}
+
+// Hiccup implements shared.Watcher.
 func (w *StoreWatcher) Hiccup(cause error) {
 	if w.hiccups.allow() {
 		w.out.Logger.Warn("store call failed", w.store, zap.String("error", cause.Error()))
 	}
 }
 
-// Advice implements zone.Watcher.
+// GaveWay implements shared.Watcher.
+func (w *StoreWatcher) GaveWay(zone string) {
+	if w.backlogs.allow() {
+		w.out.Logger.Warn("store cannot keep up", w.store, zap.String("zone", zone))
+	}
+}
+
+// Advice implements shared.Watcher.
 func (w *StoreWatcher) Advice(message string) { w.out.Logger.Warn(message, w.store) }

@@ -20,6 +20,7 @@ type Postgres struct {
 	Port    int
 	Address string
 	URL     string
+	data    string
 }
 
 // PostgresURL returns the URL of the test database at address, as role.
@@ -40,7 +41,7 @@ func StartPostgres(t T) *Postgres {
 		t.Fatalf("initdb: %v\n%s", err, output)
 	}
 
-	p := &Postgres{Port: Port(t)}
+	p := &Postgres{Port: Port(t), data: data}
 	p.Address = Address(p.Port)
 	p.URL = PostgresURL("postgres", p.Address)
 	p.Process = Run(t, func() *exec.Cmd {
@@ -53,6 +54,16 @@ func StartPostgres(t T) *Postgres {
 	})
 	t.Cleanup(func() { p.Stop(syscall.SIGQUIT) }) // lets it free its shared memory
 	return p
+}
+
+// BecomeStandby restarts the server as a read-only standby with no primary.
+func (p *Postgres) BecomeStandby() {
+	p.t.Helper()
+	p.Stop(syscall.SIGINT)
+	if err := os.WriteFile(filepath.Join(p.data, "standby.signal"), nil, 0o644); err != nil {
+		p.t.Fatal(err)
+	}
+	p.Start()
 }
 
 // Query runs SQL that must succeed, and returns the first value that it gives.

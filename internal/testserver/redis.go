@@ -20,15 +20,38 @@ type Redis struct {
 	Client  *goredis.Client
 }
 
+// KeepKeys is a prelude for scripts that gives every key an hour more to live, so
+// that none expires under a test whose clock runs slower than the server's.
+const KeepKeys = `
+local function keeping(call)
+  return function(...)
+    local args = { ... }
+    if args[1] == 'PEXPIRE' or args[4] == 'PX' then
+      args[#args] = args[#args] + 3600000
+    end
+    return call(unpack(args))
+  end
+end
+local redis = { call = keeping(redis.call), pcall = keeping(redis.pcall) }
+`
+
 // StartRedis starts a standalone server with the given extra lines of config.
 func StartRedis(t T, config ...string) *Redis {
 	t.Helper()
-	return startRedis(t, nil, append([]string{`save ""`, "repl-diskless-sync no"}, config...))
+	if program := redisProgram(t); filepath.Base(program) == "kvrocks" {
+		return startRedis(t, config, func(file string) *exec.Cmd { return exec.Command(program, "-c", file) })
+	}
+	config = append([]string{`save ""`, "repl-diskless-sync no"}, config...)
+	return startRedis(t, config, func(file string) *exec.Cmd { return exec.Command(redisProgram(t), file) })
 }
 
-func startRedis(t T, flags, config []string) *Redis {
+func redisProgram(t T) string {
 	t.Helper()
-	program := Program(t, "REDIS_SERVER", "redis-server", "valkey-server")
+	return Program(t, "REDIS_SERVER", "redis-server", "valkey-server")
+}
+
+func startRedis(t T, config []string, command func(configFile string) *exec.Cmd) *Redis {
+	t.Helper()
 	r := &Redis{Port: Port(t)}
 	r.Address = Address(r.Port)
 	dir := Dir(t)
@@ -37,7 +60,7 @@ func startRedis(t T, flags, config []string) *Redis {
 	if err := os.WriteFile(file, []byte(text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	r.Process = Run(t, func() *exec.Cmd { return exec.Command(program, append([]string{file}, flags...)...) }, Listening(r.Address))
+	r.Process = Run(t, func() *exec.Cmd { return command(file) }, Listening(r.Address))
 	r.Client = goredis.NewClient(&goredis.Options{Addr: r.Address, Protocol: 2, DisableIdentity: true})
 	t.Cleanup(func() { _ = r.Client.Close() })
 	return r
@@ -81,37 +104,58 @@ func (r *Redis) ScriptCalls() (total int) {
 // SentinelMaster is the name under which StartSentinel's master is watched.
 const SentinelMaster = "limits"
 
-// StartSentinel starts a master, its replica, and a Sentinel that can fail
-// over from one to the other. The extra config is the Sentinel's.
-func StartSentinel(t T, config ...string) (sentinel, master, replica *Redis) {
+// StartReplicated starts a master and its replica.
+func StartReplicated(t T) (master, replica *Redis) {
 	t.Helper()
 	master = StartRedis(t)
 	replica = StartRedis(t, fmt.Sprintf("replicaof 127.0.0.1 %d", master.Port))
 	replica.Await("master_link_status:up", "info", "replication")
-	sentinel = startRedis(t, []string{"--sentinel"}, append([]string{
+	return master, replica
+}
+
+// StartSentinel starts a Sentinel that can fail over from master to its replica,
+// with the given extra lines of config.
+func StartSentinel(t T, master *Redis, config ...string) *Redis {
+	t.Helper()
+	sentinel := startRedis(t, append([]string{
 		fmt.Sprintf("sentinel monitor %s 127.0.0.1 %d 1", SentinelMaster, master.Port),
 		"sentinel down-after-milliseconds " + SentinelMaster + " 1000",
 		"sentinel failover-timeout " + SentinelMaster + " 3000",
-	}, config...))
+	}, config...), func(file string) *exec.Cmd { return exec.Command(redisProgram(t), file, "--sentinel") })
 	sentinel.Await("master-link-status ok", "sentinel", "replicas", SentinelMaster)
-	return sentinel, master, replica
+	return sentinel
+}
+
+const clusterSlots = 16384
+
+// TakeSlots gives a Cluster node the slots from first up to end.
+func (r *Redis) TakeSlots(first, end int) {
+	r.t.Helper()
+	args := []any{"cluster", "addslots"}
+	for slot := first; slot < end; slot++ {
+		args = append(args, slot)
+	}
+	r.Do(args...)
+}
+
+// TakeAllSlots makes a Cluster node a whole Cluster.
+func (r *Redis) TakeAllSlots() {
+	r.t.Helper()
+	r.TakeSlots(0, clusterSlots)
+	r.Await("cluster_state:ok", "cluster", "info")
 }
 
 // StartCluster starts three masters that share the slots evenly, followed by
 // replicas of the first master.
 func StartCluster(t T, replicas int) []*Redis {
 	t.Helper()
-	const masters, slots = 3, 16384
+	const masters = 3
 	nodes := make([]*Redis, masters+replicas)
 	for i := range nodes {
 		nodes[i] = StartRedis(t, "cluster-enabled yes", "cluster-node-timeout 2000", "cluster-replica-validity-factor 0", "repl-ping-replica-period 1")
 		nodes[i].Do("cluster", "set-config-epoch", i+1)
 		if i < masters {
-			args := []any{"cluster", "addslots"}
-			for slot := i * slots / masters; slot < (i+1)*slots/masters; slot++ {
-				args = append(args, slot)
-			}
-			nodes[i].Do(args...)
+			nodes[i].TakeSlots(i*clusterSlots/masters, (i+1)*clusterSlots/masters)
 		}
 		for _, other := range nodes[:i] {
 			nodes[i].Do("cluster", "meet", "127.0.0.1", other.Port)

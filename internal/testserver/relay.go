@@ -5,11 +5,20 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
-// Relay stands between a client and a real server, and can lose a reply.
+// Relay stands between a client and a real server, as a network and a DNS name
+// would. It can be slow, lose a reply, and lead somewhere else.
 type Relay struct {
 	Address string
+
+	target      atomic.Pointer[string]
+	oneWay      atomic.Int64 // nanoseconds
+	perByte     atomic.Int64 // nanoseconds, towards the server
+	connections atomic.Int64
+	requests    atomic.Int64
+
 	trigger atomic.Pointer[[]byte]
 	toGo    atomic.Int64
 }
@@ -17,8 +26,17 @@ type Relay struct {
 // StartRelay forwards connections to target.
 func StartRelay(t T, target string) *Relay {
 	t.Helper()
-	r := &Relay{Address: Address(Port(t))}
-	listener, err := net.Listen("tcp", r.Address)
+	r := new(Relay)
+	r.LeadTo(target)
+	r.Address = listen(t, r.serve)
+	return r
+}
+
+// listen hands each connection to serve until the test ends, and returns the address.
+func listen(t T, serve func(client net.Conn)) string {
+	t.Helper()
+	address := Address(Port(t))
+	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -29,11 +47,26 @@ func StartRelay(t T, target string) *Relay {
 			if err != nil {
 				return
 			}
-			go r.serve(client, target)
+			go serve(client)
 		}
 	}()
-	return r
+	return address
 }
+
+// LeadTo sends new connections to target. Open ones stay where they are.
+func (r *Relay) LeadTo(target string) { r.target.Store(&target) }
+
+// SetRoundTrip puts the server at a distance. Connecting takes a round trip too.
+func (r *Relay) SetRoundTrip(d time.Duration) { r.oneWay.Store(int64(d / 2)) }
+
+// Throttle lets each connection send the server only so many bytes a second.
+func (r *Relay) Throttle(bytesASecond int64) { r.perByte.Store(int64(time.Second) / bytesASecond) }
+
+// Connections returns how many connections the relay has accepted.
+func (r *Relay) Connections() int64 { return r.connections.Load() }
+
+// Requests returns how many times clients have sent something.
+func (r *Relay) Requests() int64 { return r.requests.Load() }
 
 // CutReplyTo delivers the nth request from now that contains text, waits until the
 // server answers it, and then drops the connection instead of that answer.
@@ -46,32 +79,51 @@ func (r *Relay) CutReplyTo(text string, n int) {
 // Armed reports whether CutReplyTo is still waiting for its request.
 func (r *Relay) Armed() bool { return r.toGo.Load() > 0 }
 
-func (r *Relay) serve(client net.Conn, target string) {
-	server, err := net.Dial("tcp", target)
+func (r *Relay) serve(client net.Conn) {
+	r.connections.Add(1)
+	time.Sleep(2 * time.Duration(r.oneWay.Load()))
+	server, err := net.Dial("tcp", *r.target.Load())
 	if err != nil {
 		_ = client.Close()
 		return
 	}
 	var cut atomic.Bool
 	hangUp := sync.OnceFunc(func() { _, _ = client.Close(), server.Close() })
-	forward := func(from, to net.Conn, pass func(data []byte) bool) {
-		defer hangUp()
-		buf := make([]byte, 64<<10)
-		for {
-			n, err := from.Read(buf)
-			if err != nil || !pass(buf[:n]) {
-				return
-			}
-			if _, err := to.Write(buf[:n]); err != nil {
-				return
-			}
-		}
-	}
-	go forward(server, client, func([]byte) bool { return !cut.Load() })
-	forward(client, server, func(data []byte) bool {
+	go r.forward(server, client, hangUp, func([]byte) bool { return !cut.Load() })
+	r.forward(client, server, hangUp, func(data []byte) bool {
+		r.requests.Add(1)
 		if trigger := r.trigger.Load(); trigger != nil && bytes.Contains(data, *trigger) && r.toGo.Add(-1) == 0 {
 			cut.Store(true)
 		}
+		time.Sleep(time.Duration(r.perByte.Load() * int64(len(data))))
 		return true
 	})
+}
+
+// forward copies what pass lets through. It reads on while earlier data is on
+// its way, so distance adds latency and takes no bandwidth.
+func (r *Relay) forward(from, to net.Conn, hangUp func(), pass func(data []byte) bool) {
+	type packet struct {
+		data    []byte
+		arrives time.Time
+	}
+	wire := make(chan packet, 1024)
+	defer close(wire)
+	go func() {
+		defer hangUp()
+		for p := range wire {
+			time.Sleep(time.Until(p.arrives))
+			if _, err := to.Write(p.data); err != nil {
+				hangUp()
+			}
+		}
+	}()
+	buf := make([]byte, 64<<10)
+	for {
+		n, err := from.Read(buf)
+		if err != nil || !pass(buf[:n]) {
+			return
+		}
+		wire <- packet{bytes.Clone(buf[:n]), time.Now().Add(time.Duration(r.oneWay.Load()))}
+	}
 }

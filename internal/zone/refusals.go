@@ -1,69 +1,133 @@
 package zone
 
 import (
-	"maps"
+	"encoding/binary"
 	"slices"
 	"sync"
+	"time"
+	"unsafe"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 )
 
 const (
-	// refusalLife bounds, in milliseconds, how long a node can miss a reset or
-	// a refund that was made on another.
-	refusalLife = 1000
+	// freshFor bounds, in milliseconds, how long a node can miss a reset or a
+	// refund that was made on another.
+	freshFor = 1000
 
-	// At most refusalShards * refusalsAShard keys are remembered. The refusals
-	// of any more simply come from the store.
-	refusalShards  = 64
-	refusalsAShard = 256
+	// Refusals take up to one part in refusalShare of max_size.
+	refusalShare = 4
+
+	// evictionSample refusals compete for each place that is needed.
+	evictionSample = 8
+
+	// mapEntryBytes is a key and a pointer, in a map that has just doubled.
+	mapEntryBytes = 56
+
+	sweepPause = 10 * time.Second
+	sweepStep  = 1024 // refusals under one hold of the lock
 )
 
-// refusals remembers a shared store's refusals, so that a flood from a refused
-// key barely reaches it.
-type refusals [refusalShards]struct {
-	mu      sync.Mutex
-	byKey   map[store.Key]*refusal
-	changes uint64 // counts calls of forget
-	purged  int64
+// refusals remembers a shared store's last refusal of each key. While that is
+// fresh it stands in for the store, so a flood from a refused key barely reaches
+// it. After that it serves the fallback, which would otherwise forgive the key.
+type refusals struct {
+	table *memory.Table // which gives up the room
+
+	mu    sync.Mutex
+	byKey map[store.Key]*refusal
+	bytes int64
+
+	// changes counts this node's changes to keys, which share the counters.
+	changes [1024]uint32
 }
 
-// refusal answers only the very same question: another plan, another config's
-// limits or another cost goes to the store.
+// refusal is what the store said. Only its three ends change, under the lock.
 type refusal struct {
 	limits   *store.Limits
 	cost     int64
 	learned  int64
-	expires  int64
 	statuses []algorithms.Status
 	banLeft  int64
 	cause    int8
+
+	freshEnds, waitEnds, banEnds int64
 }
 
-// memo is when a question went to the store.
+func (r *refusal) ends() int64 { return max(r.freshEnds, r.waitEnds, r.banEnds) }
+
+func (r *refusal) bytes() int64 {
+	return mapEntryBytes + int64(unsafe.Sizeof(*r)) + int64(cap(r.statuses))*int64(unsafe.Sizeof(r.statuses[0]))
+}
+
+// memo is how things stood when a question went to the store.
 type memo struct {
 	asked   int64
-	changes uint64
+	changes uint32
+	known   *refusal
 }
 
-// recall refuses t if it can. Otherwise it fills in the memo for remember.
-func (rs *refusals) recall(t *Ticket, now int64, m *memo) bool {
-	s := &rs[t.op.Key[0]%refusalShards]
-	s.mu.Lock()
-	r := s.byKey[t.op.Key]
-	if r != nil && (now >= r.expires || r.limits != t.op.Limits || r.cost != t.op.Cost) {
-		delete(s.byKey, t.op.Key) // this request may well be charged, and outdate it
-		r = nil
+func (rs *refusals) changesOf(key store.Key) *uint32 {
+	return &rs.changes[int(binary.LittleEndian.Uint16(key[:]))%len(rs.changes)]
+}
+
+func (rs *refusals) memo(key store.Key, now int64) memo {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	return rs.memoLocked(key, now)
+}
+
+func (rs *refusals) memoLocked(key store.Key, now int64) memo {
+	return memo{asked: now, changes: *rs.changesOf(key), known: rs.byKey[key]}
+}
+
+// recall refuses t if the store has just refused the very same question. Another
+// plan, another config's limits or another cost goes to the store, with the memo.
+func (rs *refusals) recall(t *Ticket, now int64) (m memo, refused bool) {
+	rs.mu.Lock()
+	m = rs.memoLocked(t.op.Key, now)
+	r := m.known
+	refused = r != nil && now < r.freshEnds && r.limits == t.op.Limits && r.cost == t.op.Cost
+	if r != nil && !refused {
+		r.freshEnds = 0 // this request may well be charged, and outdate it
 	}
-	*m = memo{asked: now, changes: s.changes}
-	s.mu.Unlock()
-	if r == nil {
+	rs.mu.Unlock()
+	if refused {
+		r.repeat(t, now)
+	}
+	return m, refused
+}
+
+// uphold refuses t, without the store, if that left the key banned, or waiting
+// for no more than t asks of the same rates.
+func (rs *refusals) uphold(t *Ticket, now int64) (refused bool) {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	r, limits := rs.byKey[t.op.Key], t.op.Limits
+	switch {
+	case r == nil:
+		return false
+	case now < r.waitEnds && t.op.Cost >= r.cost && limits.NoBans == r.limits.NoBans && slices.Equal(limits.Windows, r.limits.Windows):
+		r.repeat(t, now)
+	case now < r.banEnds && !limits.NoBans:
+		t.Verdict, t.cause, t.Statuses = Refused, 0, make([]algorithms.Status, len(limits.Windows))
+		t.showBan(r.learned+r.banLeft, now)
+	default:
 		return false
 	}
+	for i, w := range limits.Windows {
+		if t.op.Cost > w.Limit {
+			t.Statuses[i].Wait, t.cause = algorithms.Never, int8(i)
+		}
+	}
+	return true
+}
 
+func (r *refusal) repeat(t *Ticket, now int64) {
 	age := max(0, now-r.learned)
-	t.Verdict, t.cause, t.BanLeft = Refused, r.cause, max(0, r.banLeft-age)
+	t.Verdict, t.cause, t.BanLeft, t.Statuses = Refused, r.cause, max(0, r.banLeft-age), t.Statuses[:0]
 	for _, status := range r.statuses {
 		if status.Reset > 0 {
 			status.Reset = max(1, status.Reset-age)
@@ -73,37 +137,135 @@ func (rs *refusals) recall(t *Ticket, now int64, m *memo) bool {
 		}
 		t.Statuses = append(t.Statuses, status)
 	}
-	return true
 }
 
-func (rs *refusals) remember(t *Ticket, now int64, m memo) {
-	s := &rs[t.op.Key[0]%refusalShards]
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.changes != m.changes {
-		return // a refund may have overtaken this refusal
+// remember keeps the refusal or ban that t got from the store.
+func (z *Zone) remember(t *Ticket, m memo, repeatable bool) {
+	// The store decided at some time between asked and now. Counting from the
+	// former refuses no rightful retry, and from the latter promises none too soon.
+	r := &refusal{
+		limits: t.op.Limits, cost: t.op.Cost, learned: z.state.clock(),
+		statuses: slices.Clone(t.Statuses), banLeft: t.BanLeft, cause: t.cause,
 	}
-	if now-s.purged >= refusalLife {
-		maps.DeleteFunc(s.byKey, func(_ store.Key, r *refusal) bool { return r.expires <= now })
-		s.purged = now
+	if repeatable {
+		r.freshEnds = m.asked + min(t.Wait(), freshFor)
 	}
-	if s.byKey == nil {
-		s.byKey = map[store.Key]*refusal{}
+	// Only the fallback has a use for more, and it knows itself what can never fit.
+	if z.OnError != OnErrorDeny {
+		r.banEnds = m.asked + t.BanLeft
+		if t.Wait() != algorithms.Never {
+			r.waitEnds = m.asked + t.Wait()
+		}
 	}
-	if len(s.byKey) < refusalsAShard || s.byKey[t.op.Key] != nil {
-		// The store decided at some time between asked and now. Counting from the
-		// former refuses no rightful retry, and from the latter promises none too soon.
-		s.byKey[t.op.Key] = &refusal{
-			limits: t.op.Limits, cost: t.op.Cost, learned: now, expires: m.asked + min(t.Wait(), refusalLife),
-			statuses: slices.Clone(t.Statuses), banLeft: t.BanLeft, cause: t.cause,
+	z.state.refusals.add(t.op.Key, r, m, z.MaxBytes/refusalShare)
+	z.local.MakeRoom()
+}
+
+func (rs *refusals) add(key store.Key, r *refusal, m memo, maxBytes int64) {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	if *rs.changesOf(key) != m.changes {
+		// A refund may have overtaken the refusal, but none lifts a ban.
+		r.freshEnds, r.waitEnds = 0, 0
+	}
+	if r.ends() <= r.learned {
+		return
+	}
+	rs.remove(key)
+	if rs.byKey == nil {
+		rs.byKey = map[store.Key]*refusal{}
+	}
+	rs.byKey[key] = r
+	rs.account(r.bytes())
+	// After a reload has lowered max_size, the refusals that follow share the work.
+	for evicted := 0; rs.bytes > maxBytes && evicted < evictionSample; evicted++ {
+		rs.remove(rs.leastUseful(r.learned))
+	}
+}
+
+// leastUseful picks from a sample. A ban outranks a wait, and then a later end an earlier.
+func (rs *refusals) leastUseful(now int64) (victim store.Key) {
+	var least *refusal
+	sampled := 0
+	for key, r := range rs.byKey {
+		banned := r.banEnds > now
+		if least == nil || !banned && least.banEnds > now || banned == (least.banEnds > now) && r.ends() < least.ends() {
+			victim, least = key, r
+		}
+		if sampled++; sampled == evictionSample {
+			break
+		}
+	}
+	return victim
+}
+
+func (rs *refusals) account(bytes int64) {
+	rs.bytes += bytes
+	rs.table.Reserve(bytes)
+}
+
+func (rs *refusals) remove(key store.Key) {
+	if r := rs.byKey[key]; r != nil {
+		delete(rs.byKey, key)
+		rs.account(-r.bytes())
+	}
+}
+
+// admitted forgets the refusal that was known before the store admitted the key.
+func (rs *refusals) admitted(key store.Key, m memo) {
+	if m.known == nil {
+		return
+	}
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	if rs.byKey[key] == m.known {
+		rs.remove(key)
+	}
+}
+
+// changed forgets as much as op makes untrue. A reset holds on this node even
+// if the store has failed it.
+func (rs *refusals) changed(op *store.Op, done bool) {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	*rs.changesOf(op.Key)++
+	switch r := rs.byKey[op.Key]; {
+	case r == nil:
+	case op.Kind == store.Reset:
+		rs.remove(op.Key)
+	case op.Amount < 0 && done:
+		r.freshEnds, r.waitEnds = 0, 0
+	default:
+		r.freshEnds = 0
+	}
+}
+
+// sweepUntil frees the refusals that have ended, until stop is closed.
+func (rs *refusals) sweepUntil(stop <-chan struct{}, clock func() int64) {
+	for {
+		select {
+		case <-stop:
+			return
+		case <-time.After(sweepPause):
+			rs.sweep(clock())
 		}
 	}
 }
 
-func (rs *refusals) forget(key store.Key) {
-	s := &rs[key[0]%refusalShards]
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.changes++
-	delete(s.byKey, key)
+func (rs *refusals) sweep(now int64) {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	seen := 0
+	for key, r := range rs.byKey {
+		if r.ends() <= now {
+			rs.remove(key)
+		}
+		if seen++; seen%sweepStep == 0 {
+			rs.mu.Unlock() // lets requests in
+			rs.mu.Lock()
+		}
+	}
+	if len(rs.byKey) == 0 {
+		rs.byKey = nil // a map never shrinks
+	}
 }

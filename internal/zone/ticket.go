@@ -157,8 +157,14 @@ func (t *Ticket) Settle(cost int64) {
 func (t *Ticket) SettleMatch(cost int64) {
 	open := t.Open()
 	t.Settle(cost)
-	if open && t.zone.Ban > 0 && t.zone.settledAtLimit(t) {
+	if !open || t.zone.Ban == 0 {
+		return
+	}
+	if t.zone.settledAtLimit(t) {
 		t.ban()
+	}
+	if t.shared && t.Banned() {
+		t.zone.remember(t, t.zone.state.refusals.memo(t.op.Key, t.zone.state.clock()), false)
 	}
 }
 

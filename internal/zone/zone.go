@@ -10,6 +10,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
 // Count says which requests use up quota.
@@ -34,7 +35,7 @@ const (
 
 // Observer hears what a zone asks of its shared store.
 type Observer interface {
-	// StoreAnswered reports a call, or one that a full queue turned away.
+	// StoreAnswered reports a call, or one that gave way to a backlog.
 	StoreAnswered(took time.Duration, err error)
 
 	// FellBack reports a decision that was made without the store.
@@ -56,7 +57,9 @@ type State struct {
 // milliseconds. Close it when no config has the zone any more.
 func NewState(clock func() int64) *State {
 	s := &State{Table: memory.NewTable(clock), clock: clock, stop: make(chan struct{})}
+	s.refusals.table = s.Table
 	go s.Table.SweepUntil(s.stop)
+	go s.refusals.sweepUntil(s.stop, clock)
 	return s
 }
 
@@ -69,8 +72,8 @@ type Config struct {
 	Ban      int64 // milliseconds; 0 for none
 	MaxBytes int64 // of the state's table
 
-	// Link leads to the shared store, and is nil if there is none.
-	Link     *Link
+	// Shared is nil for a zone that counts in memory.
+	Shared   *shared.Store
 	OnError  OnError
 	Observer Observer
 }
@@ -107,8 +110,11 @@ type Request struct {
 func (z *Zone) Take(ctx context.Context, r Request, t *Ticket) {
 	t.begin(z, r)
 	var memo memo
-	if z.Link != nil && z.state.refusals.recall(t, z.state.clock(), &memo) {
-		return
+	if z.Shared != nil {
+		var refused bool
+		if memo, refused = z.state.refusals.recall(t, z.state.clock()); refused {
+			return
+		}
 	}
 
 	if z.Count == CountStatus {
@@ -116,59 +122,84 @@ func (z *Zone) Take(ctx context.Context, r Request, t *Ticket) {
 	} else {
 		z.decide(t)
 	}
+	if t.shared && t.result.OK {
+		z.state.refusals.admitted(r.Key, memo)
+	}
 	if t.Verdict != Refused || t.Crowded {
 		return
 	}
 	if z.Ban > 0 && z.Count != CountStatus && !t.Banned() {
 		t.ban()
 	}
-	// A remembered refusal is not counted, which an attempt outside a ban must be.
-	if t.shared && (z.Count != CountAttempts || t.Banned()) {
-		z.state.refusals.remember(t, z.state.clock(), memo)
+	if t.shared {
+		// A repeated refusal is not counted, which an attempt outside a ban must be.
+		z.remember(t, memo, z.Count != CountAttempts || t.Banned())
 	}
 }
 
 // decide runs the ticket's take on the store, or does what on_error says.
 func (z *Zone) decide(t *Ticket) {
-	if t.shared = z.Link != nil; t.shared {
-		err := z.callShared(&t.op, &t.result)
-		if err == nil {
-			t.judge()
-			return
-		}
-		t.shared = false
-		z.Observer.FellBack()
-		switch {
-		case z.OnError == OnErrorDeny:
-			t.Verdict, t.Statuses = Unavailable, nil
-			return
-		case z.OnError == OnErrorAllow && !errors.Is(err, store.ErrBusy):
-			// A full queue is a client's doing, so it must not lift the limit.
-			t.Verdict, t.Statuses = Unchecked, nil
-			return
-		}
+	t.shared = false
+	if z.Shared == nil {
+		z.decideLocally(t)
+		return
 	}
+	err := z.callShared(&t.op, &t.result)
+	if err == nil {
+		t.shared = true
+		t.judge()
+		return
+	}
+	z.Observer.FellBack()
+	switch {
+	case z.OnError == OnErrorDeny:
+		t.Verdict, t.Statuses = Unavailable, nil
+	case z.OnError == OnErrorAllow && !errors.Is(err, shared.ErrBusy):
+		t.Verdict, t.Statuses = Unchecked, nil
+	default:
+		z.fallBack(t)
+	}
+}
+
+func (z *Zone) decideLocally(t *Ticket) {
 	_ = z.local.Do(&t.op, &t.result) // memory never fails
 	t.judge()
 }
 
-func (z *Zone) callShared(op *store.Op, result *store.Result) error {
-	if !z.Link.Up() {
-		return errDown
+// fallBack decides by this node's own count, unless the store's last refusal still holds.
+func (z *Zone) fallBack(t *Ticket) {
+	now := z.state.clock()
+	if !z.state.refusals.uphold(t, now) {
+		z.decideLocally(t)
+		return
 	}
+	if z.Count == CountAttempts && !t.Banned() {
+		// The attempt counts, and may push the wait further than the store did.
+		upheld := t.Wait()
+		z.decideLocally(t)
+		if t.Wait() < upheld {
+			z.state.refusals.uphold(t, now)
+		}
+	}
+}
+
+func (z *Zone) callShared(op *store.Op, result *store.Result) error {
 	began := time.Now()
-	err := z.Link.do(op, result)
-	z.Observer.StoreAnswered(time.Since(began), err)
+	err := z.Shared.Do(op, result)
+	if !errors.Is(err, shared.ErrDown) {
+		z.Observer.StoreAnswered(time.Since(began), err)
+	}
 	return err
 }
 
-// change runs an operation that makes a remembered refusal of its key untrue.
-func (z *Zone) change(shared bool, op *store.Op, result *store.Result) error {
-	if !shared {
+// change runs an operation that may make a remembered refusal of its key untrue.
+func (z *Zone) change(inShared bool, op *store.Op, result *store.Result) error {
+	if !inShared {
 		return z.local.Do(op, result)
 	}
-	defer z.state.refusals.forget(op.Key)
-	return z.callShared(op, result)
+	err := z.callShared(op, result)
+	z.state.refusals.changed(op, err == nil)
+	return err
 }
 
 // Usage is a key's standing, as an operator sees it.
@@ -184,7 +215,7 @@ func (z *Zone) Inspect(key store.Key, limits *store.Limits) (Usage, error) {
 	t.begin(z, Request{Key: key, Limits: limits})
 	t.op.Kind = store.Take
 	do := z.local.Do
-	if z.Link != nil {
+	if z.Shared != nil {
 		do = z.callShared
 	}
 	if err := do(&t.op, &t.result); err != nil {
@@ -198,7 +229,7 @@ func (z *Zone) Inspect(key store.Key, limits *store.Limits) (Usage, error) {
 func (z *Zone) Reset(key store.Key, limits *store.Limits) error {
 	op := &store.Op{Kind: store.Reset, Key: key, Limits: limits}
 	var result store.Result
-	if err := z.change(false, op, &result); err != nil || z.Link == nil {
+	if err := z.change(false, op, &result); err != nil || z.Shared == nil {
 		return err
 	}
 	return z.change(true, op, &result)

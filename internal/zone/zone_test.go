@@ -11,8 +11,8 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/batch"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
@@ -24,12 +24,16 @@ type node struct {
 }
 
 func (n *node) StoreAnswered(_ time.Duration, err error) {
-	if n.calls.Add(1); errors.Is(err, store.ErrBusy) {
+	if n.calls.Add(1); errors.Is(err, shared.ErrBusy) {
 		n.busy.Add(1)
 	}
 }
 
 func (*node) FellBack() {}
+
+func (n *node) storeUp() bool { return n.Shared.Up(shared.ZoneOf(n.limits)) }
+
+const maxQueue = 1000
 
 func newClock() *atomic.Int64 {
 	clock := new(atomic.Int64)
@@ -41,10 +45,9 @@ func newNode(t *testing.T, config Config, clock *atomic.Int64, server *testserve
 	n := &node{limits: &store.Limits{Zone: "z", MaxEntries: 100, Windows: []algorithms.Window{{Limit: 2, Size: 60_000}}}}
 	config.MaxBytes, config.Observer = 1<<20, n
 	if server != nil {
-		config.Link = NewLink(func(func(string)) ClosableStore {
-			return redis.New(redis.Options{Addresses: []string{server.Address}, Prefix: "srl", Timeout: timeout, Clock: clock.Load, Grace: time.Hour})
-		})
-		t.Cleanup(config.Link.Close)
+		o := redis.Options{Addresses: []string{server.Address}, Prefix: "srl", Clock: clock.Load, Prelude: testserver.KeepKeys}
+		config.Shared = shared.New(shared.Options{Timeout: timeout, MaxQueue: maxQueue}, o.Open)
+		t.Cleanup(config.Shared.Close)
 	}
 	state := NewState(clock.Load)
 	t.Cleanup(state.Close)
@@ -107,7 +110,7 @@ func TestARefundGoesToTheStoreThatTookTheCharge(t *testing.T) {
 	server.Do("config", "set", "maxmemory", 1)
 	inFallback := n.take(1)
 	server.Do("config", "set", "maxmemory", 0)
-	await(t, "the store", n.Link.Up)
+	await(t, "the store", n.storeUp)
 
 	inFallback.Settle(0)
 	usage, err := n.Inspect(store.Key{1}, n.limits)
@@ -124,12 +127,13 @@ func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
 	} {
 		server := testserver.StartRedis(t)
 		n := newNode(t, Config{OnError: onError}, newClock(), server, time.Minute)
+		n.take(0)
 		// One call is held in flight, so that the queue behind it can only grow.
 		server.Do("client", "pause", 60_000, "write")
 		var flood sync.WaitGroup
 		flood.Go(func() { n.take(1) })
 		server.Await("blocked_clients:1", "info", "clients")
-		for range batch.MaxQueue + 1 {
+		for range maxQueue + 1 {
 			flood.Go(func() { n.take(1) })
 		}
 		await(t, "the queue to fill", func() bool { return n.busy.Load() > 0 })
@@ -140,7 +144,7 @@ func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
 		}
 		server.Do("client", "unpause")
 		flood.Wait()
-		if !n.Link.Up() || n.take(3).Verdict != Allowed {
+		if !n.storeUp() || n.take(3).Verdict != Allowed {
 			t.Errorf("%s: the flood took the store down", onError)
 		}
 	}

@@ -50,6 +50,9 @@ func (t *Table) Stats() Stats {
 	return Stats{Keys: t.keys.Load(), Bytes: t.bytes.Load(), Evictions: t.evictions.Load()}
 }
 
+// Reserve counts bytes that are kept elsewhere against the ceiling, or gives them back.
+func (t *Table) Reserve(bytes int64) { t.bytes.Add(bytes) }
+
 // Store is a table under a ceiling.
 type Store struct {
 	Table    *Table
@@ -63,6 +66,9 @@ func (s *Store) Do(op *store.Op, result *store.Result) error {
 	}
 	return nil
 }
+
+// MakeRoom forgets keys if what was reserved has taken the table over its ceiling.
+func (s *Store) MakeRoom() { s.Table.evictDownTo(s.MaxBytes, store.Key{}) }
 
 func (t *Table) hash(key store.Key) uint64 { return maphash.Comparable(t.seed, key) }
 

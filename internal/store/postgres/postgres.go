@@ -8,151 +8,151 @@ package postgres
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io/fs"
-	"net"
-	"strconv"
+	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/batch"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// Options say how to reach PostgreSQL and how to use it.
-type Options struct {
-	Pool    *pgxpool.Config // from ParseURL
-	Table   pgx.Identifier  // from ParseTable
-	Durable bool
-	Timeout time.Duration
+const (
+	// The main lane serves the keys that it can lock at once. It leaves the others
+	// to a lane that waits, so that a row which someone else holds delays only its own key.
+	mainLane      = ""
+	contendedLane = "contended"
 
-	// Clock, if set, stands in for the database's. It tells Unix milliseconds.
-	Clock func() int64
-
-	// Grace keeps rows for that much longer than they are needed.
-	Grace time.Duration
-
-	// Warn, if set, hears of what endangers the counts.
-	Warn func(message string)
-}
-
-// errBadURL stands in for pgx's errors, which hide a password only as best they can.
-var errBadURL = errors.New("the URL is not usable; write postgres://user:password@host:5432/database, " +
-	"percent-encode the password, and check any parameters and the files they name")
-
-// CheckURL finds the mistakes of ParseURL that do not depend on this host's files.
-func CheckURL(url string) error {
-	_, err := pgxpool.ParseConfig(url)
-	if _, missing := errors.AsType[*fs.PathError](err); err != nil && !missing {
-		return errBadURL
-	}
-	return nil
-}
-
-// ParseURL reads a connection URL or a keyword string, and touches no network.
-func ParseURL(url string) (*pgxpool.Config, error) {
-	config, err := pgxpool.ParseConfig(url)
-	// An @ out of place means that part of a password was taken for a name, which gets logged.
-	if err != nil || strings.Contains(strings.TrimPrefix(config.ConnConfig.Host, "@")+config.ConnConfig.Database, "@") {
-		return nil, errBadURL
-	}
-	return config, nil
-}
-
-// ParseTable reads a table's name, which may follow a schema's and a dot.
-func ParseTable(name string) (pgx.Identifier, error) {
-	parts := strings.Split(name, ".")
-	for _, part := range parts {
-		// PostgreSQL would cut a longer name short without saying so.
-		if len(parts) > 2 || part == "" || len(part) > 63 || strings.ContainsRune(part, 0) {
-			return nil, fmt.Errorf("%q is not a table's name; write name or schema.name, each of 1 to 63 bytes", name)
-		}
-	}
-	return parts, nil
-}
-
-// String describes the database without its secrets.
-func (o *Options) String() string {
-	c := o.Pool.ConnConfig
-	return "postgres " + net.JoinHostPort(c.Host, strconv.Itoa(int(c.Port))) + "/" + c.Database
-}
+	// maxConnections is for the main lane to a far server. The contended lane and
+	// upkeep have one more each.
+	maxConnections   = 8
+	otherConnections = 2
+)
 
 // New returns a store that connects on first use.
-func New(o Options) *batch.Store {
-	return batch.New(func() store.Backend { return open(o) }, o.Timeout)
+func New(o Options) *shared.Store {
+	return shared.New(shared.Options{Timeout: o.Timeout}, func(advise func(string)) shared.Backend { return open(o, advise) })
 }
 
-// backend serves the keys that it can lock at once. It leaves the others to a
-// second queue, so that a row which someone else holds delays only its own key.
 type backend struct {
 	Options
-	sql       statements
-	pool      *pgxpool.Pool
-	poolErr   error
-	contended *batch.Queue
-
+	sql         statements
 	schemaReady atomic.Bool
-	churn       atomic.Int64 // bytes that only a vacuum can reclaim
-	stopUpkeep  context.CancelFunc
-	upkeep      sync.WaitGroup
+	upkeep      *upkeep
 }
 
-func open(o Options) *backend {
+func open(o Options, advise func(message string)) *backend {
 	b := &backend{Options: o, sql: newStatements(&o)}
-	config := o.Pool.Copy()
-	if config.ConnConfig.ConnectTimeout == 0 {
-		config.ConnConfig.ConnectTimeout = 2 * o.Timeout // or a frozen server would tie up the pool for minutes
-	}
-	b.pool, b.poolErr = pgxpool.NewWithConfig(context.Background(), config)
-	b.contended = batch.NewQueue(func() store.Backend { return patientBackend{b} }, o.Timeout)
-
-	var ctx context.Context
-	ctx, b.stopUpkeep = context.WithCancel(context.Background())
-	b.upkeep.Go(func() { b.keepUp(ctx) })
+	b.upkeep = startUpkeep(b, advise)
 	return b
 }
 
-// Run implements store.Backend.
-func (b *backend) Run(ctx context.Context, calls []*store.Call) {
-	if err := b.ensureSchema(ctx); err != nil {
-		store.FinishAll(calls, err)
-		return
+// Route implements shared.Backend.
+func (*backend) Route(store.Key) string { return mainLane }
+
+// Shards implements shared.Backend.
+func (*backend) Shards() map[string]store.Key { return map[string]store.Key{mainLane: {}} }
+
+// LocksKeys implements shared.Backend.
+func (*backend) LocksKeys() bool { return true }
+
+// Connections implements shared.Backend.
+func (b *backend) Connections(lane string) int {
+	switch {
+	case lane == contendedLane:
+		return 1
+	case strings.Contains(b.Pool.ConnString(), "pool_max_conns"):
+		return max(1, min(int(b.Pool.MaxConns)-otherConnections, maxConnections))
 	}
-	for _, call := range b.transact(ctx, calls, b.sql.lockFree) {
-		b.contended.Add(call)
-	}
+	return maxConnections
 }
 
-// Close implements store.Backend.
-func (b *backend) Close() {
-	b.stopUpkeep()
-	b.upkeep.Wait()
-	b.contended.Close()
-	b.contended.Wait()
-	if b.pool != nil {
-		b.pool.Close()
+// Connect implements shared.Backend.
+func (b *backend) Connect(ctx context.Context, lane string) (shared.Conn, error) {
+	db, err := b.connect(ctx)
+	if err != nil {
+		return nil, err
 	}
+	c := &conn{backend: b, db: db, lane: lane}
+	// The name may lead to another database by now, and connecting has the time to make a table.
+	if err := b.ensureSchema(ctx, db); err != nil {
+		c.Close()
+		return nil, err
+	}
+	return c, nil
 }
 
-// patientBackend waits its turn for rows that others hold, but only briefly:
-// then it serves whichever have come free, and queues the rest again.
-type patientBackend struct{ *backend }
-
-func (b patientBackend) Run(ctx context.Context, calls []*store.Call) {
-	if calls = b.transact(ctx, calls, b.sql.lockAll); len(calls) > 0 {
-		b.backend.Run(ctx, calls)
+func (b *backend) connect(ctx context.Context) (*pgx.Conn, error) {
+	config := b.Pool.ConnConfig.Copy()
+	severalHosts := slices.ContainsFunc(config.Fallbacks, func(f *pgconn.FallbackConfig) bool {
+		return f.Host != config.Host || f.Port != config.Port
+	})
+	if severalHosts && config.ConnectTimeout == 0 {
+		config.ConnectTimeout = max(2*b.Timeout, 2*time.Second) // or a frozen host would hide the next
 	}
+	return pgx.ConnectConfig(ctx, config)
 }
 
-func (patientBackend) Close() {}
+// Close implements shared.Backend.
+func (b *backend) Close() { b.upkeep.stop() }
 
-func isLockTimeout(err error) bool {
+// conn runs batches on one connection.
+type conn struct {
+	*backend
+	db   *pgx.Conn
+	lane string
+}
+
+// Run implements shared.Conn. The contended lane waits its turn for rows, but only
+// briefly: then it serves whichever have come free, and queues the rest again.
+func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
+	var err error
+	if !c.schemaReady.Load() {
+		err = c.ensureSchema(ctx, c.db)
+	}
+	if err == nil && c.lane == contendedLane {
+		err = c.transact(ctx, calls, c.sql.lockAll)
+	}
+	if err == nil && c.lane == mainLane || hasCode(err, lockTimeout) {
+		err = c.transact(ctx, calls, c.sql.lockFree)
+	}
+
+	_, inDoubt := errors.AsType[commitError](err)
+	usable = !c.db.IsClosed() && !hasCode(err, readOnly, notSupported)
+	switch {
+	case err == nil:
+	case hasCode(err, lockTimeout):
+		shared.SetErr(calls, errContended)
+	case !usable && (!inDoubt || hasCode(err, idleInTransaction)):
+		shared.SetErr(calls, &shared.Retry{Cause: err, Lane: c.lane})
+	default:
+		c.schemaReady.Store(false) // the table may be what went wrong
+		shared.SetErr(calls, err)
+	}
+	return usable
+}
+
+// Close implements shared.Conn.
+func (c *conn) Close() { hangUp(c.db) }
+
+func hangUp(db *pgx.Conn) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	_ = db.Close(ctx) // nobody is left to tell
+}
+
+// The SQLSTATEs that the store acts on. A standby gives one of the first two.
+const (
+	readOnly          = "25006"
+	notSupported      = "0A000"
+	idleInTransaction = "25P03"
+	lockTimeout       = "55P03"
+)
+
+func hasCode(err error, codes ...string) bool {
 	pgErr, ok := errors.AsType[*pgconn.PgError](err)
-	return ok && pgErr.Code == "55P03"
+	return ok && slices.Contains(codes, pgErr.Code)
 }

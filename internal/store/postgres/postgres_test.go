@@ -118,9 +118,10 @@ func TestSchema(t *testing.T) {
 		t.Run("a table marked "+comment+" is left alone", func(t *testing.T) {
 			server.Query("DROP TABLE IF EXISTS foreign_table; CREATE TABLE foreign_table (key text PRIMARY KEY, expires bigint, state bytea);" +
 				"COMMENT ON TABLE foreign_table IS '" + comment + "'; INSERT INTO foreign_table VALUES ('old', 1, '')")
-			b := open(options(t, server.URL, "foreign_table"))
+			b := open(options(t, server.URL, "foreign_table"), nil)
 			defer b.Close()
-			for _, err := range []error{b.ensureSchema(t.Context()), b.sweep(t.Context())} {
+			_, connectErr := b.Connect(t.Context(), mainLane)
+			for _, err := range []error{connectErr, (&upkeep{backend: b}).sweep(t.Context())} {
 				if err == nil || !strings.Contains(err.Error(), want) {
 					t.Errorf("got %v; want %q", err, want)
 				}

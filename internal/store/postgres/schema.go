@@ -60,18 +60,15 @@ func (b *backend) checkSchema(ctx context.Context, db querier) (logged bool, err
 
 // ensureSchema looks before it creates, because even CREATE TABLE IF NOT EXISTS
 // needs a right that the role may lack.
-func (b *backend) ensureSchema(ctx context.Context) error {
-	if b.poolErr != nil || b.schemaReady.Load() {
-		return b.poolErr
-	}
-	_, err := b.checkSchema(ctx, b.pool)
+func (b *backend) ensureSchema(ctx context.Context, db *pgx.Conn) error {
+	_, err := b.checkSchema(ctx, db)
 	if errors.Is(err, pgx.ErrNoRows) {
-		err = pgx.BeginTxFunc(ctx, b.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		err = pgx.BeginTxFunc(ctx, db, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 			return b.createSchema(ctx, tx)
 		})
 		if err != nil {
 			// Another node may have won the race in a way this one could not see yet.
-			if _, again := b.checkSchema(ctx, b.pool); again == nil {
+			if _, again := b.checkSchema(ctx, db); again == nil {
 				err = nil
 			}
 		}

@@ -70,6 +70,6 @@ func newStatements(o *Options) statements {
 					WHERE key = ANY (ARRAY(SELECT key FROM step WHERE expires <= $2::bigint)) AND expires <= $2::bigint
 					FOR UPDATE SKIP LOCKED))
 			)
-			SELECT coalesce(max(key), ''), count(*) FROM step`),
+			SELECT coalesce(max(key), ''), count(*), min(expires) FILTER (WHERE expires > $2::bigint) FROM step`),
 	}
 }

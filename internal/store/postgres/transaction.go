@@ -2,22 +2,33 @@ package postgres
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
+
+// rowsAWrite bounds a statement whose work grows with the square of its rows.
+const rowsAWrite = 128
+
+var errContended = &shared.Retry{Cause: errors.New("another transaction holds the key's row"), Lane: contendedLane}
+
+// commitError is a failure after the commit was sent, which may thus have happened.
+type commitError struct{ error }
+
+func (e commitError) Unwrap() error { return e.error }
 
 // row is one key of a batch.
 type row struct {
-	calls  []*store.Call
-	locked bool
-	state  []byte
-	err    error // what is wrong with this key alone
+	calls []*shared.Call
+	state []byte
+	err   error // what is wrong with this key alone
 }
 
 // changes are what a transaction writes.
@@ -29,73 +40,59 @@ type changes struct {
 	needed  bool // whether any ledger changed
 }
 
-// transact runs calls in one transaction and finishes them, except for those
-// whose rows it could not lock. It returns these, which have not run.
-func (b *backend) transact(ctx context.Context, calls []*store.Call, locking locking) (unserved []*store.Call) {
+// transact runs calls in one transaction. If that works, each has its outcome,
+// which is errContended where the row could not be locked.
+func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locking) error {
 	rows := map[string]*row{}
-	for _, group := range store.GroupByKey(calls) {
+	for _, group := range shared.GroupByKey(calls) {
 		op := &group[0].Op
-		rows[op.Limits.Zone+":"+op.Limits.Algorithm.String()+":"+op.Key.String()] = &row{calls: group}
+		rows[op.Limits.Zone+":"+op.Limits.Algorithm.String()+":"+op.Key.String()] = &row{calls: group, err: errContended}
 	}
 
-	err := b.pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
-		clock, err := b.lock(ctx, conn, rows, locking)
-		if err == nil {
-			err = b.commit(ctx, conn, b.apply(rows, clock))
-		}
-		if conn.Conn().PgConn().TxStatus() == 'E' {
-			_, _ = conn.Exec(ctx, "ROLLBACK") // failing that, the pool drops the connection
-		}
+	began := time.Now()
+	clock, err := c.lock(ctx, rows, locking)
+	if err == nil {
+		err = c.commit(ctx, c.apply(rows, clock), began)
+	}
+	if c.db.PgConn().TxStatus() == 'E' {
+		_, _ = c.db.Exec(ctx, "ROLLBACK") // failing that, the connection is closed
+	}
+	if err != nil {
 		return err
-	})
-	switch {
-	case isLockTimeout(err):
-		return calls
-	case err != nil:
-		b.schemaReady.Store(false) // the table may be what went wrong
-		store.FinishAll(calls, err)
-		return nil
 	}
 	for _, r := range rows {
-		if r.locked {
-			store.FinishAll(r.calls, r.err)
-		} else {
-			unserved = append(unserved, r.calls...)
-		}
+		shared.SetErr(r.calls, r.err)
 	}
-	return unserved
+	return nil
 }
 
 // lock begins the transaction, and reads the clock only once it has the locks.
-func (b *backend) lock(ctx context.Context, conn *pgxpool.Conn, rows map[string]*row, locking locking) (clock int64, err error) {
+func (c *conn) lock(ctx context.Context, rows map[string]*row, locking locking) (clock int64, err error) {
 	keys := slices.Sorted(maps.Keys(rows))
 	var trip pgx.Batch
 	trip.Queue(begin)
-	trip.Queue(b.sql.settings)
+	trip.Queue(c.sql.settings)
 	trip.Queue(locking.insert, keys)
 	trip.Queue(locking.read, keys).Query(func(result pgx.Rows) error {
 		var key string
 		var state []byte
 		_, err := pgx.ForEachRow(result, []any{&key, &state}, func() error {
-			rows[key].locked, rows[key].state = true, state
+			rows[key].state, rows[key].err = state, nil
 			return nil
 		})
 		return err
 	})
 	trip.Queue(readClock).QueryRow(func(result pgx.Row) error { return result.Scan(&clock) })
-	err = conn.SendBatch(ctx, &trip).Close()
-	if b.Clock != nil {
-		clock = b.Clock()
+	err = c.db.SendBatch(ctx, &trip).Close()
+	if c.Clock != nil {
+		clock = c.Clock()
 	}
 	return clock, err
 }
 
-// largeState is about where a row stops being updated within its page.
-const largeState = 1024
-
 func (b *backend) apply(rows map[string]*row, clock int64) (c changes) {
 	for key, r := range rows {
-		if !r.locked {
+		if r.err != nil {
 			continue
 		}
 		l, changed := r.apply(clock)
@@ -104,13 +101,9 @@ func (b *backend) apply(rows map[string]*row, clock int64) (c changes) {
 		case l.Empty():
 			c.removed = append(c.removed, key)
 		case changed:
-			state := l.Encode(make([]byte, 0, len(r.state)+32))
 			c.keys = append(c.keys, key)
 			c.expires = append(c.expires, l.Expires()+b.Grace.Milliseconds())
-			c.states = append(c.states, state)
-			if len(state) > largeState {
-				b.churn.Add(int64(len(state)))
-			}
+			c.states = append(c.states, l.Encode(make([]byte, 0, len(r.state)+32)))
 		}
 		c.needed = c.needed || changed
 	}
@@ -120,7 +113,7 @@ func (b *backend) apply(rows map[string]*row, clock int64) (c changes) {
 func (r *row) apply(clock int64) (l *ledger.Ledger, changed bool) {
 	l, r.err = ledger.Decode(r.calls[0].Op.Limits.Algorithm, r.state)
 	if r.err != nil {
-		if !slices.ContainsFunc(r.calls, func(c *store.Call) bool { return c.Op.Kind == store.Reset }) {
+		if !slices.ContainsFunc(r.calls, func(c *shared.Call) bool { return c.Op.Kind == store.Reset }) {
 			return nil, false
 		}
 		l, r.err, changed = new(ledger.Ledger), nil, true // a reset clears what cannot be read
@@ -131,18 +124,32 @@ func (r *row) apply(clock int64) (l *ledger.Ledger, changed bool) {
 	return l, changed
 }
 
-func (b *backend) commit(ctx context.Context, conn *pgxpool.Conn, c changes) error {
-	if !c.needed {
-		_, err := conn.Exec(ctx, "ROLLBACK") // also drops the rows made only to be locked
+// commit ends the transaction that began at the given time.
+func (c *conn) commit(ctx context.Context, changes changes, began time.Time) error {
+	if !changes.needed {
+		_, err := c.db.Exec(ctx, "ROLLBACK") // also drops the rows made only to be locked
 		return err
 	}
-	var trip pgx.Batch
-	if len(c.keys) > 0 {
-		trip.Queue(b.sql.write, c.keys, c.expires, c.states)
+	// The server hangs up on a node that stalls while it holds rows. Finding that
+	// out before the commit is sent leaves no doubt that the batch can run again.
+	if time.Since(began) > c.Timeout*3/4 {
+		if err := c.db.Ping(ctx); err != nil {
+			return err
+		}
 	}
-	if len(c.removed) > 0 {
-		trip.Queue(b.sql.remove, c.removed)
+
+	var trip pgx.Batch
+	for from := 0; from < len(changes.keys); from += rowsAWrite {
+		to := min(from+rowsAWrite, len(changes.keys))
+		trip.Queue(c.sql.write, changes.keys[from:to], changes.expires[from:to], changes.states[from:to])
+	}
+	if len(changes.removed) > 0 {
+		trip.Queue(c.sql.remove, changes.removed)
 	}
 	trip.Queue("COMMIT")
-	return conn.SendBatch(ctx, &trip).Close()
+	defer c.upkeep.note(changes)
+	if err := c.db.SendBatch(ctx, &trip).Close(); err != nil {
+		return commitError{err}
+	}
+	return nil
 }

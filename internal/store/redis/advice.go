@@ -4,49 +4,41 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
-	"time"
 
 	goredis "github.com/redis/go-redis/v9"
 )
 
-// adviseInBackground asks the server about itself, as soon as it answers, and
-// warns of settings that endanger the counts.
-func (b *backend) adviseInBackground() (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	if b.Warn == nil {
-		return cancel
-	}
-	go func() {
-		for !b.advise(ctx) {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(2 * time.Second):
-			}
-		}
-	}()
-	return cancel
-}
-
-func (b *backend) advise(ctx context.Context) (answered bool) {
-	ctx, cancel := context.WithTimeout(ctx, b.Timeout)
-	defer cancel()
-	info, err := b.client.Info(ctx).Result()
-	if err != nil {
-		// INFO is optional: a user without the right to it just gets no advice.
-		_, refused := errors.AsType[goredis.Error](err)
-		return refused && !goredis.IsAuthError(err) && !goredis.IsLoadingError(err)
-	}
+// adviseOn warns of the settings in a reply to INFO that endanger the counts.
+func (b *backend) adviseOn(info string) {
 	for line := range strings.Lines(info) {
 		switch name, value, _ := strings.Cut(strings.TrimSpace(line), ":"); {
 		case name == "maxmemory_policy" && value != "noeviction":
-			b.Warn(fmt.Sprintf("the server's eviction policy %s can drop counts silently when memory is short; set maxmemory-policy noeviction", value))
+			b.advise(fmt.Sprintf("the server's eviction policy %s can drop counts silently when memory is short; set maxmemory-policy noeviction", value))
 		case name == "cluster_enabled" && value == "1" && !b.Cluster:
-			b.Warn("the server is a Cluster node but the config does not say so; add cluster to the redis block")
+			b.advise("the server is a Cluster node but the config does not say so; add cluster to the redis block")
 		}
 	}
-	return true
+}
+
+// deniedInScript finds the command that the ACL denied, in each server's wording.
+var deniedInScript = regexp.MustCompile(`^([A-Z]+) in a script: .*(?:can't run this command|no permissions to run)`)
+
+// explain adds the mend to an error, if one is known, and takes out any password.
+func explain(err error) error {
+	// A server that rejects AUTH as unknown quotes the arguments back.
+	text, _, quotes := strings.Cut(err.Error(), ", with args beginning with")
+	if quotes {
+		err = errors.New(text)
+	}
+	if strings.Contains(text, "TIME in a script") {
+		return fmt.Errorf("%w; give the user +time, or put clock local in the redis block", err)
+	}
+	if denied := deniedInScript.FindStringSubmatch(text); denied != nil {
+		return fmt.Errorf("%w; give the user +%s", err, strings.ToLower(denied[1]))
+	}
+	return err
 }
 
 // LogTo sends go-redis's own messages to log instead of standard error. It

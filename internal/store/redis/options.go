@@ -10,9 +10,6 @@ import (
 	"strconv"
 	"strings"
 	"time"
-
-	goredis "github.com/redis/go-redis/v9"
-	"github.com/redis/go-redis/v9/maintnotifications"
 )
 
 // Options say how to reach Redis and how to use it.
@@ -24,8 +21,13 @@ type Options struct {
 	DB        int
 	TLS       *tls.Config
 
-	Username, Password                 string
-	SentinelUsername, SentinelPassword string
+	// Sharded sends one key a script, for a proxy that routes by the first.
+	Sharded bool
+
+	Logins
+
+	// FreshLogins, if set, is asked before each connection, for tokens that rotate.
+	FreshLogins func() Logins
 
 	Prefix  string
 	Timeout time.Duration
@@ -33,11 +35,21 @@ type Options struct {
 	// Clock, if set, stands in for the server's. It tells Unix milliseconds.
 	Clock func() int64
 
-	// Grace lengthens every key's life, for a Clock that runs slower than the server's.
-	Grace time.Duration
+	// Prelude is Lua that runs ahead of each script. Tests use it to bend the server.
+	Prelude string
+}
 
-	// Warn, if set, hears of server settings that endanger the counts.
-	Warn func(message string)
+// Login is an ACL user, or just a password.
+type Login struct{ Username, Password string }
+
+// Logins are for the servers that hold the data, and for the Sentinels.
+type Logins struct{ Login, SentinelLogin Login }
+
+func (o *Options) logins() Logins {
+	if o.FreshLogins != nil {
+		return o.FreshLogins()
+	}
+	return o.Logins
 }
 
 // AddAddress takes a URL, a host with an optional port, or a socket's path.
@@ -120,9 +132,9 @@ func (o *Options) setDatabase(text string) error {
 
 // setLogin applies a URL's login to the server that the URL names.
 func (o *Options) setLogin(login *url.Userinfo) error {
-	username, password := &o.Username, &o.Password
+	username, password := &o.Login.Username, &o.Login.Password
 	if o.Sentinel != "" {
-		username, password = &o.SentinelUsername, &o.SentinelPassword
+		username, password = &o.SentinelLogin.Username, &o.SentinelLogin.Password
 	}
 	secret, _ := login.Password()
 	for field, value := range map[*string]string{username: login.Username(), password: secret} {
@@ -144,41 +156,4 @@ func (o *Options) String() string {
 		return "redis sentinel " + o.Sentinel + " " + addresses
 	}
 	return "redis " + addresses
-}
-
-// newClient touches no network. It turns off every default of go-redis that
-// would repeat a call or outlast a deadline.
-func (o *Options) newClient() goredis.UniversalClient {
-	u := &goredis.UniversalOptions{
-		Addrs: o.Addresses, MasterName: o.Sentinel, DB: o.DB, TLSConfig: o.TLS,
-		Username: o.Username, Password: o.Password,
-		SentinelUsername: o.SentinelUsername, SentinelPassword: o.SentinelPassword,
-
-		// Or a user without a password would silently be the default user.
-		AuthEmptyPassword: o.Username != "", SentinelAuthEmptyPassword: o.SentinelUsername != "",
-
-		MaxRetries: -1, DialerRetries: 1, ContextTimeoutEnabled: true,
-		DialTimeout: o.Timeout, ReadTimeout: o.Timeout, WriteTimeout: o.Timeout,
-
-		// One batch is in flight at a time, so connections are few.
-		PoolSize: 4, PipelinePoolSize: -1,
-
-		Protocol: 2, DisableIdentity: true,
-		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
-	}
-	switch {
-	case o.Cluster:
-		cluster := u.Cluster()
-		cluster.DisableRoutingPolicies = true
-		// The only retries left are redirects, which need no pause.
-		cluster.MinRetryBackoff, cluster.MaxRetryBackoff = -1, -1
-		return goredis.NewClusterClient(cluster)
-	case o.Sentinel != "":
-		return goredis.NewFailoverClient(u.Failover())
-	}
-	simple := u.Simple()
-	if strings.HasPrefix(simple.Addr, "/") {
-		simple.Network = "unix"
-	}
-	return goredis.NewClient(simple)
 }

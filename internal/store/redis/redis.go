@@ -1,18 +1,20 @@
 // Package redis is the store that nodes share through Redis or Valkey:
 // standalone, behind Sentinel, or as a Cluster.
+//
+// It uses go-redis for the protocol on single connections, and not for its pools
+// or routing. Those would hide which server a call waits for, and for how long.
 package redis
 
 import (
 	"context"
 	"encoding/base64"
-	"errors"
-	"strings"
+	"sync/atomic"
 
 	goredis "github.com/redis/go-redis/v9"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/batch"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/lua"
 )
 
@@ -20,150 +22,117 @@ import (
 // either script's keys.
 const formatVersion = "v1"
 
+// maxConnections to a far server let a call wait an eighth of a round trip at most.
+const maxConnections = 8
+
+// New returns a store that connects on first use.
+func New(o Options) *shared.Store { return shared.New(shared.Options{Timeout: o.Timeout}, o.Open) }
+
+// Open returns a backend, and touches no network.
+func (o Options) Open(advise func(message string)) shared.Backend {
+	b := &backend{Options: o, advise: advise, scripts: [...]script{
+		algorithms.Log:     newScript(o.Prelude + lua.Log()),
+		algorithms.Counter: newScript(o.Prelude + lua.Counter()),
+	}}
+	b.oneKeyAScript.Store(o.Cluster || o.Sharded)
+	switch {
+	case o.Cluster:
+		b.topology = newCluster(&b.Options)
+	case o.Sentinel != "":
+		b.topology = newSentinels(&b.Options)
+	default:
+		b.topology = standalone{address: o.Addresses[0]}
+	}
+	return b
+}
+
 type script struct{ source, hash string }
 
 func newScript(source string) script { return script{source, goredis.NewScript(source).Hash()} }
 
-var scripts = [...]script{
-	algorithms.Log:     newScript(lua.Log()),
-	algorithms.Counter: newScript(lua.Counter()),
-}
-
-// New returns a store that connects on first use.
-func New(o Options) *batch.Store {
-	return batch.New(func() store.Backend {
-		b := &backend{Options: o, client: o.newClient()}
-		b.stopAdvice = b.adviseInBackground()
-		return b
-	}, o.Timeout)
-}
-
 type backend struct {
 	Options
-	client     goredis.UniversalClient
-	stopAdvice func()
+	topology
+	scripts       [2]script // by algorithm
+	oneKeyAScript atomic.Bool
+
+	advise  func(message string)
+	advised atomic.Bool
 }
 
-// command is one command and the calls that it answers, grouped by key.
-type command struct {
-	*goredis.Cmd
-	script *script // nil for a reset
-	groups [][]*store.Call
+// topology is how the server of a key is found.
+type topology interface {
+	Route(key store.Key) (lane string)
+	Shards() map[string]store.Key
+	Connections(lane string) int
+	Close()
+
+	// locate returns the address to which a lane should connect now.
+	locate(ctx context.Context, lane string) (address string, err error)
+
+	// replaced reports whether the server at address is known to have a successor.
+	replaced(address string) bool
+
+	// failed hears of a call's error, and returns it or a shared.Retry.
+	failed(address string, err error) error
 }
 
-// NoRetry keeps go-redis from sending again what may have run, which its
-// Cluster client does whatever MaxRetries says. Redirects are still followed.
-func (*command) NoRetry() bool { return true }
+// standalone is one server. Its name is resolved for each connection.
+type standalone struct{ address string }
 
-// Run implements store.Backend.
-func (b *backend) Run(ctx context.Context, calls []*store.Call) {
-	commands := b.commands(ctx, calls)
-	b.send(ctx, commands)
+func (standalone) Route(store.Key) string                           { return "" }
+func (standalone) Shards() map[string]store.Key                     { return map[string]store.Key{"": {}} }
+func (standalone) Connections(string) int                           { return maxConnections }
+func (standalone) Close()                                           {}
+func (s standalone) locate(context.Context, string) (string, error) { return s.address, nil }
+func (standalone) replaced(string) bool                             { return false }
+func (standalone) failed(_ string, err error) error                 { return err }
 
-	// A server that lacks the script ran nothing, so these are safe to repeat.
-	var unknown []*command
-	for _, c := range commands {
-		if c.Err() != nil && goredis.HasErrorPrefix(c.Err(), "NOSCRIPT") {
-			args := c.Args()
-			args[0], args[1] = "eval", c.script.source
-			c.Cmd = goredis.NewCmd(ctx, args...)
-			unknown = append(unknown, c)
-		}
+// LocksKeys implements shared.Backend.
+func (*backend) LocksKeys() bool { return false }
+
+// Connect implements shared.Backend. It teaches the server the scripts, so that no
+// decision needs a second round trip for that.
+func (b *backend) Connect(ctx context.Context, lane string) (shared.Conn, error) {
+	address, err := b.locate(ctx, lane)
+	if err != nil {
+		return nil, err
 	}
-	b.send(ctx, unknown)
-
-	for _, c := range commands {
-		if err := c.Err(); err != nil {
-			b.fail(ctx, c, err)
-		} else if c.script == nil {
-			store.FinishAll(c.groups[0], nil)
-		} else {
-			finish(c.groups, c.Val())
-		}
+	options, err := b.dial(ctx, address, b.logins().Login)
+	if err != nil {
+		return nil, err
 	}
+	options.DB = b.DB
+	c := &conn{backend: b, client: goredis.NewClient(options), lane: lane, address: address}
+
+	greeting := c.client.Pipeline()
+	for _, s := range b.scripts {
+		greeting.Eval(ctx, s.source, nil)
+	}
+	var info *goredis.StringCmd
+	if !b.advised.Load() {
+		info = greeting.Info(ctx)
+	}
+	// A server may refuse these commands and still decide. One that has refused
+	// the login has had its connection closed.
+	if _, err := greeting.Exec(ctx); err != nil && c.client.PoolStats().IdleConns == 0 {
+		c.Close()
+		return nil, explain(err)
+	}
+	if info != nil && !b.advised.Swap(true) {
+		b.adviseOn(info.Val())
+	}
+	return c, nil
 }
 
-// commands makes one script call for each algorithm. On a Cluster, where a
-// script's keys must share a slot, it makes one for each key.
-func (b *backend) commands(ctx context.Context, calls []*store.Call) []*command {
-	var commands []*command
-	scripted := calls[:0]
-	for _, call := range calls {
-		if call.Op.Kind != store.Reset {
-			scripted = append(scripted, call)
-			continue
-		}
-		// Outside the script, a reset also clears a key that the script cannot read.
-		del := goredis.NewCmd(ctx, "del", b.keyName(&call.Op))
-		commands = append(commands, &command{Cmd: del, groups: [][]*store.Call{{call}}})
-	}
-
-	var shared [len(scripts)]*command
-	for _, group := range store.GroupByKey(scripted) {
-		algorithm := group[0].Op.Limits.Algorithm
-		if shared[algorithm] == nil || b.Cluster {
-			shared[algorithm] = &command{script: &scripts[algorithm]}
-			commands = append(commands, shared[algorithm])
-		}
-		shared[algorithm].groups = append(shared[algorithm].groups, group)
-	}
-	for _, c := range commands {
-		if c.script == nil {
-			continue
-		}
-		args := append(make([]any, 0, 4+len(c.groups)), "evalsha", c.script.hash, len(c.groups))
-		for _, group := range c.groups {
-			args = append(args, b.keyName(&group[0].Op))
-		}
-		c.Cmd = goredis.NewCmd(ctx, append(args, b.encode(c.groups))...)
-	}
-	return commands
+// tagOf returns the part of a key's name that picks its Cluster slot. It is the
+// digest, so a probe under another zone's name reaches the same server.
+func tagOf(key store.Key) (tag [22]byte) {
+	base64.RawURLEncoding.Encode(tag[:], key[:])
+	return tag
 }
 
-// keyName makes the digest the hash tag, so that a probe of a failed key under
-// another zone's name reaches the same Cluster node.
 func (b *backend) keyName(op *store.Op) string {
-	var digest [22]byte
-	base64.RawURLEncoding.Encode(digest[:], op.Key[:])
-	return b.Prefix + ":" + formatVersion + ":" + op.Limits.Zone + ":" + op.Limits.Algorithm.String() + ":{" + string(digest[:]) + "}"
-}
-
-// send leaves each command's outcome in the command.
-func (b *backend) send(ctx context.Context, commands []*command) {
-	switch len(commands) {
-	case 0:
-	case 1:
-		commands[0].SetErr(b.client.Process(ctx, commands[0]))
-	default:
-		pipeline := b.client.Pipeline()
-		for _, c := range commands {
-			_ = pipeline.Process(ctx, c) // only queues
-		}
-		_, err := pipeline.Exec(ctx)
-		for _, c := range commands {
-			if c.Err() == nil && c.Val() == nil {
-				c.SetErr(err)
-			}
-		}
-	}
-}
-
-func (b *backend) fail(ctx context.Context, c *command, err error) {
-	// go-redis would otherwise miss a failover until its slot map grows old.
-	if cluster, ok := b.client.(*goredis.ClusterClient); ok {
-		cluster.ReloadState(ctx)
-	}
-	// A server that rejects AUTH as unknown quotes the arguments back.
-	if text, _, quotes := strings.Cut(err.Error(), ", with args beginning with"); quotes {
-		err = errors.New(text)
-	}
-	for _, group := range c.groups {
-		store.FinishAll(group, err)
-	}
-}
-
-// Close implements store.Backend.
-func (b *backend) Close() {
-	b.stopAdvice()
-	_ = b.client.Close() // nobody is left to tell
+	tag := tagOf(op.Key)
+	return b.Prefix + ":" + formatVersion + ":" + op.Limits.Zone + ":" + op.Limits.Algorithm.String() + ":{" + string(tag[:]) + "}"
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/hex"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
@@ -20,30 +20,53 @@ const minute, hour = 60_000, 3_600_000
 // fixture drives a backend directly, so that a test decides what a batch holds.
 type fixture struct {
 	*backend
+	t      testing.TB
+	conn   shared.Conn
 	server *testserver.Redis
 	now    int64
 }
 
 func newFixture(t testing.TB) *fixture {
-	f := &fixture{server: testserver.StartRedis(t), now: 1_744_934_400_000}
-	o := Options{Addresses: []string{f.server.Address}, Prefix: "srl", Timeout: 10 * time.Second, Clock: func() int64 { return f.now }}
-	f.backend = &backend{Options: o, client: o.newClient()}
-	t.Cleanup(func() { _ = f.client.Close() })
+	f := &fixture{t: t, server: testserver.StartRedis(t), now: 1_744_934_400_000}
+	f.open(Options{})
 	return f
 }
 
-func take(algorithm algorithms.Algorithm, key byte, limit, size int64) *store.Call {
-	return &store.Call{Done: make(chan error, 1), Op: store.Op{Key: store.Key{key}, Cost: 1, Amount: 1, Limits: &store.Limits{
+// open connects with the given options, by default to the fixture's server.
+func (f *fixture) open(o Options) {
+	o.Prefix, o.Timeout, o.Clock = "srl", 10*time.Second, func() int64 { return f.now }
+	if o.Addresses == nil {
+		o.Addresses = []string{f.server.Address}
+	}
+	f.backend = o.Open(func(string) {}).(*backend)
+	f.t.Cleanup(f.Close)
+	f.connect()
+}
+
+func (f *fixture) connect() {
+	conn, err := f.Connect(f.t.Context(), "")
+	if err != nil {
+		f.t.Fatal(err)
+	}
+	f.conn = conn
+	f.t.Cleanup(conn.Close)
+}
+
+func take(algorithm algorithms.Algorithm, key byte, limit, size int64) *shared.Call {
+	return &shared.Call{Op: store.Op{Key: store.Key{key}, Cost: 1, Amount: 1, Limits: &store.Limits{
 		Zone: "auto_0123abcd", Algorithm: algorithm, MaxEntries: 10_000, Windows: []algorithms.Window{{Limit: limit, Size: size}},
 	}}}
 }
 
 // run returns a letter for each call: admitted, refused, or failed.
-func (f *fixture) run(calls ...*store.Call) (outcomes string) {
-	f.Run(context.Background(), slices.Clone(calls))
+func (f *fixture) run(calls ...*shared.Call) (outcomes string) {
+	shared.SetErr(calls, nil)
+	if !f.conn.Run(context.Background(), calls) {
+		f.connect()
+	}
 	for _, call := range calls {
 		switch {
-		case <-call.Done != nil:
+		case call.Err != nil:
 			outcomes += "f"
 		case call.Result.OK:
 			outcomes += "a"
@@ -74,7 +97,7 @@ func TestABatchIsOneCallAndABadKeyFailsAlone(t *testing.T) {
 	t.Parallel()
 	for _, algorithm := range []algorithms.Algorithm{algorithms.Log, algorithms.Counter} {
 		f := newFixture(t)
-		call := func(key byte) *store.Call { return take(algorithm, key, 2, hour) }
+		call := func(key byte) *shared.Call { return take(algorithm, key, 2, hour) }
 		f.run(call(0))
 		f.server.Do("set", f.keyName(&call(2).Op), "nonsense of some length, 31 chr")
 		f.server.Do("rpush", f.keyName(&call(3).Op), "another type")
@@ -91,7 +114,7 @@ func TestEqualTakesInABatchEachGetTheirOwnNumbers(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	for _, algorithm := range []algorithms.Algorithm{algorithms.Log, algorithms.Counter} {
-		var calls []*store.Call
+		var calls []*shared.Call
 		for range 5 {
 			call := take(algorithm, 1, 7, hour)
 			call.Op.Cost, call.Op.Amount, calls = 2, 2, append(calls, call)
@@ -110,7 +133,7 @@ func TestEqualTakesInABatchEachGetTheirOwnNumbers(t *testing.T) {
 
 func TestTheLargestBatchFitsLuasStack(t *testing.T) {
 	t.Parallel()
-	var calls []*store.Call
+	var calls []*shared.Call
 	for key := range 256 {
 		call := take(algorithms.Log, byte(key), 1, hour)
 		for size := range int64(store.MaxWindows - 1) {
@@ -162,7 +185,7 @@ func TestKeysAreSmallAndLiveAsLongAsNeeded(t *testing.T) {
 func TestALongLogIsSearchedAndNotRead(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	f.Grace = time.Hour
+	f.open(Options{Prelude: testserver.KeepKeys})
 	call := take(algorithms.Log, 1, 10_000, hour)
 	for range 10_000 {
 		f.now++
@@ -188,16 +211,9 @@ func TestClusterNeverRepeatsACallThatRan(t *testing.T) {
 	node.Do("config", "rewrite")
 	node.Kill() // Redis 6.2 reads these only at start
 	node.Start()
-	slots := []any{"cluster", "addslots"}
-	for slot := range 16384 {
-		slots = append(slots, slot)
-	}
-	node.Do(slots...)
-	node.Await("cluster_state:ok", "cluster", "info")
+	node.TakeAllSlots()
 	node.Await(port, "cluster", "slots")
-	_ = f.client.Close()
-	f.Addresses, f.Cluster = []string{relay.Address}, true
-	f.client = f.newClient()
+	f.open(Options{Addresses: []string{relay.Address}, Cluster: true})
 
 	a, b := take(algorithms.Log, 1, 100, hour), take(algorithms.Log, 2, 100, hour)
 	got := f.run(a)
@@ -256,7 +272,7 @@ func FuzzStoredState(f *testing.F) {
 		fix.now = 65_000 + 1000*int64(later)
 		bad, good := take(algorithm, 1, 5, minute), take(algorithm, 2, algorithms.MaxLimit, minute)
 		bad.Op.Kind = store.Attempt
-		if err := fix.client.Set(t.Context(), fix.keyName(&bad.Op), stored, 0).Err(); err != nil {
+		if err := fix.server.Client.Set(t.Context(), fix.keyName(&bad.Op), stored, 0).Err(); err != nil {
 			t.Fatal(err)
 		}
 		got := fix.run(bad, good)

@@ -1,28 +1,38 @@
 package redis
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"iter"
 	"math"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// This file speaks the format that lua/batch.lua describes.
+// This file speaks the format that lua/wire.lua describes.
+
+const (
+	// firstList is the place in ARGV of the first list of operations.
+	firstList = 3
+
+	numberBytes = 8
+)
 
 var errBadReply = errors.New("the script's reply is malformed")
 
-// runs splits one key's calls so that equal takes stay together. The script
-// decides those at once, which makes a hot key nearly free.
-func runs(group []*store.Call) iter.Seq[[]*store.Call] {
-	return func(yield func([]*store.Call) bool) {
+// runs splits one key's calls so that equal ones stay together. The script does
+// those at once, which makes a hot key nearly free.
+func runs(group []*shared.Call) iter.Seq[[]*shared.Call] {
+	return func(yield func([]*shared.Call) bool) {
 		for len(group) > 0 {
 			n := 1
-			for n < len(group) && group[0].Op.Kind == store.Take && group[n].Op == group[0].Op {
+			for n < len(group) && merges(&group[0].Op, &group[n].Op) {
 				n++
 			}
 			if !yield(group[:n]) {
@@ -33,68 +43,120 @@ func runs(group []*store.Call) iter.Seq[[]*store.Call] {
 	}
 }
 
-func (b *backend) encode(groups [][]*store.Call) []byte {
-	buf := make([]byte, 0, 24+96*len(groups))
-	put := func(numbers ...int64) {
-		for _, n := range numbers {
-			buf = binary.LittleEndian.AppendUint64(buf, math.Float64bits(float64(n)))
-		}
+// merges reports whether two operations on a key are equal takes or equal refunds.
+func merges(a, b *store.Op) bool {
+	if a.Kind != b.Kind || a.Limits != b.Limits || a.Cost != b.Cost || a.Amount != b.Amount {
+		return false
 	}
-	var clock int64
-	if b.Clock != nil {
-		clock = b.Clock()
-	}
-	put(clock, int64(rand.Uint32()|1), b.Grace.Milliseconds())
+	return a.Kind == store.Take || a.Kind == store.Settle && a.Amount < 0 && *a.Receipt == *b.Receipt
+}
 
-	var none store.Receipt
-	for _, group := range groups {
-		operations := 0
-		for range runs(group) {
-			operations++
+// encode appends ARGV to args.
+func encode(args []any, clock int64, keys [][]*shared.Call) []any {
+	var lists [][]byte
+	var list []byte
+	listOfKey := make([]byte, len(keys))
+	for k, calls := range keys {
+		list = list[:0]
+		for run := range runs(calls) {
+			list = appendOperation(list, &run[0].Op, len(run))
 		}
-		put(int64(operations))
-		for run := range runs(group) {
-			op, receipt := &run[0].Op, &none
-			if op.Receipt != nil {
-				receipt = op.Receipt
-			}
-			bans := int64(1)
-			if op.Limits.NoBans {
-				bans = 0
-			}
-			put(int64(op.Kind), int64(len(run)), op.Cost, op.Amount, int64(receipt.Generation), op.Limits.MaxEntries, bans, int64(len(op.Limits.Windows)))
-			for i, w := range op.Limits.Windows {
-				put(w.Size, w.Limit, receipt.Stamps[i])
-			}
+		i := slices.IndexFunc(lists, func(known []byte) bool { return bytes.Equal(known, list) })
+		if i < 0 {
+			i, lists = len(lists), append(lists, bytes.Clone(list))
 		}
+		listOfKey[k] = byte(firstList + i)
+	}
+	args = append(args, appendNumbers(nil, clock, int64(rand.Uint32()|1)), listOfKey)
+	for _, list := range lists {
+		args = append(args, list)
+	}
+	return args
+}
+
+func appendOperation(buf []byte, op *store.Op, times int) []byte {
+	receipt, limits := op.Receipt, op.Limits
+	if receipt == nil {
+		receipt = new(store.Receipt)
+	}
+	bans := int64(1)
+	if limits.NoBans {
+		bans = 0
+	}
+	buf = appendNumbers(buf, int64(op.Kind), int64(times), op.Cost, op.Amount,
+		int64(receipt.Generation), limits.MaxEntries, bans, int64(len(limits.Windows)))
+	for i, w := range limits.Windows {
+		buf = appendNumbers(buf, w.Size, w.Limit, receipt.Stamps[i])
 	}
 	return buf
 }
 
-// finish hands each call its part of a script's reply.
-func finish(groups [][]*store.Call, reply any) {
-	var r reader
-	parts, _ := reply.([]any)
-	if len(parts) > 0 {
-		r.packed, _ = parts[0].(string)
-		parts = parts[1:]
+func appendNumbers(buf []byte, numbers ...int64) []byte {
+	buf = slices.Grow(buf, numberBytes*len(numbers))
+	for _, n := range numbers {
+		buf = binary.LittleEndian.AppendUint64(buf, math.Float64bits(float64(n)))
 	}
-	clock := r.next()
-	for i, group := range groups {
-		if len(parts) >= 2 && parts[0] == int64(i+1) {
-			store.FinishAll(group, fmt.Errorf("%v", parts[1]))
-			parts = parts[2:]
+	return buf
+}
+
+// decode hands each key's calls their part of a script's reply, or what outcome
+// makes of their error. It returns the keys that the script left alone.
+func decode(keys [][]*shared.Call, reply any, outcome func(error) error) (rest [][]*shared.Call) {
+	elements, _ := reply.([]any)
+	if len(elements) < 2 || len(elements) > 1+len(keys) {
+		shared.SetErr(slices.Concat(keys...), errBadReply)
+		return nil
+	}
+	clock, _ := elements[0].(int64)
+	for k, element := range elements[1:] {
+		if failure, ok := element.([]any); ok {
+			shared.SetErr(keys[k], outcome(errors.New(fmt.Sprint(failure...))))
 			continue
 		}
-		for run := range runs(group) {
-			last := &run[len(run)-1].Result
-			succeeded := r.result(run[0].Op.Limits, clock, last)
-			for j, call := range run {
-				if call.Result.Set(last); len(run) > 1 {
-					rewind(&call.Result, call.Op.Amount, succeeded-int64(j)-1)
-				}
-				call.Finish(r.err)
-			}
+		var r reader
+		r.packed, _ = element.(string)
+		for run := range runs(keys[k]) {
+			r.readRun(run, clock)
+		}
+		if r.bad {
+			shared.SetErr(keys[k], errBadReply)
+		}
+	}
+	return keys[len(elements)-1:]
+}
+
+// reader reads one key's results.
+type reader struct {
+	packed string
+	bad    bool
+}
+
+// next refuses what is no count or time, so that a key which someone else
+// wrote cannot take the arithmetic out of its bounds.
+func (r *reader) next() int64 {
+	if len(r.packed) < numberBytes {
+		r.bad = true
+		return 0
+	}
+	n := math.Float64frombits(binary.LittleEndian.Uint64([]byte(r.packed[:numberBytes])))
+	r.packed = r.packed[numberBytes:]
+	if !(n >= 0 && n < 1<<50) {
+		r.bad = true
+		return 0
+	}
+	return int64(n)
+}
+
+func (r *reader) readRun(run []*shared.Call, clock int64) {
+	last := run[len(run)-1]
+	succeeded := r.readResult(last.Op.Limits, clock, &last.Result)
+	if len(run) == 1 {
+		return
+	}
+	for i, call := range run {
+		call.Result.Set(&last.Result)
+		if call.Op.Kind == store.Take {
+			rewind(&call.Result, call.Op.Amount, succeeded-int64(i)-1)
 		}
 	}
 }
@@ -112,36 +174,13 @@ func rewind(result *store.Result, amount, admittedLater int64) {
 	}
 }
 
-type reader struct {
-	packed string
-	err    error
-}
-
-// next refuses what is no count or time, so that a key which someone else
-// wrote cannot take the arithmetic out of its bounds.
-func (r *reader) next() int64 {
-	if len(r.packed) < 8 {
-		r.err = errBadReply
-		return 0
-	}
-	n := math.Float64frombits(binary.LittleEndian.Uint64([]byte(r.packed[:8])))
-	r.packed = r.packed[8:]
-	if !(n >= 0 && n < 1<<50) {
-		r.err = errBadReply
-		return 0
-	}
-	return int64(n)
-}
-
-func (r *reader) result(limits *store.Limits, clock int64, result *store.Result) (succeeded int64) {
-	if r.packed != "" {
-		r.err = nil // one bad key fails only its own decision
-	}
+func (r *reader) readResult(limits *store.Limits, clock int64, result *store.Result) (succeeded int64) {
 	succeeded = r.next()
 	result.Clock, result.OK = clock, succeeded > 0
 	result.Generation = uint32(r.next())
 	result.Now = r.next()
-	if result.BannedUntil = r.next(); result.BannedUntil <= result.Now {
+	result.BannedUntil = r.next()
+	if result.BannedUntil <= result.Now {
 		result.BannedUntil = 0
 	}
 	result.Readings = result.Readings[:0]

@@ -1,0 +1,84 @@
+package redis
+
+import (
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
+)
+
+// These keep a script from holding the server for more than a few milliseconds.
+// Work is counted in windows: an operation on a key does one for each of its rates.
+const (
+	maxScriptKeys = 128
+	maxScriptWork = 256
+)
+
+// command is one command, and the calls that it answers.
+type command struct {
+	script     *script          // nil for a reset
+	keys       [][]*shared.Call // each key's calls
+	work       int
+	withSource bool // the server has forgotten the script
+}
+
+func (c *command) visiting() bool { return c.keys[0][0].Visiting }
+
+// pack puts calls into as few commands as the bounds allow.
+func (b *backend) pack(calls []*shared.Call) (commands []*command) {
+	scripted := make([]*shared.Call, 0, len(calls))
+	for i, call := range calls {
+		if call.Op.Kind == store.Reset {
+			// Outside the script, a reset also clears a key that the script cannot read.
+			commands = append(commands, &command{keys: [][]*shared.Call{calls[i : i+1]}})
+		} else {
+			scripted = append(scripted, call)
+		}
+	}
+
+	var open [len(b.scripts)]*command // by algorithm, the command that has room
+	for _, group := range shared.GroupByKey(scripted) {
+		algorithm, alone := group[0].Op.Limits.Algorithm, group[0].Probe || b.oneKeyAScript.Load()
+		for len(group) > 0 {
+			n, work := fitting(group)
+			c := open[algorithm]
+			if c == nil || alone || len(c.keys) == maxScriptKeys || c.work+work > maxScriptWork {
+				c = &command{script: &b.scripts[algorithm]}
+				commands = append(commands, c)
+			}
+			if !alone {
+				open[algorithm] = c
+			}
+			c.keys, c.work, group = append(c.keys, group[:n]), c.work+work, group[n:]
+		}
+	}
+	return commands
+}
+
+// fitting returns how many of one key's calls fit into a script, and their work.
+func fitting(group []*shared.Call) (calls, work int) {
+	for run := range runs(group) {
+		windows := len(run[0].Op.Limits.Windows)
+		if work+windows > maxScriptWork {
+			break
+		}
+		calls, work = calls+len(run), work+windows
+	}
+	return calls, work
+}
+
+func (b *backend) arguments(c *command) []any {
+	if c.script == nil {
+		return []any{"del", b.keyName(&c.keys[0][0].Op)}
+	}
+	args := append(make([]any, 0, len(c.keys)+8), "evalsha", c.script.hash, len(c.keys))
+	if c.withSource {
+		args[0], args[1] = "eval", c.script.source
+	}
+	for _, calls := range c.keys {
+		args = append(args, b.keyName(&calls[0].Op))
+	}
+	var clock int64
+	if b.Clock != nil {
+		clock = b.Clock()
+	}
+	return encode(args, clock, c.keys)
+}

@@ -1,0 +1,104 @@
+package redis
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	goredis "github.com/redis/go-redis/v9"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
+)
+
+var errReplaced = errors.New("the server is no longer the master")
+
+// conn runs batches on one server.
+type conn struct {
+	*backend
+	client        *goredis.Client
+	lane, address string
+	spoiled       bool
+}
+
+// Run implements shared.Conn. A batch is one pipeline, and another for whatever
+// the server turned down without running it.
+func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
+	if c.replaced(c.address) {
+		shared.SetErr(calls, &shared.Retry{Cause: errReplaced, Lane: c.lane})
+		return false
+	}
+	for commands := c.pack(calls); len(commands) > 0; {
+		sent := commands
+		commands = nil
+		for i, reply := range c.send(ctx, sent) {
+			commands = append(commands, c.receive(sent[i], reply)...)
+		}
+	}
+	return !c.spoiled
+}
+
+// send returns a reply for each command.
+func (c *conn) send(ctx context.Context, commands []*command) []*goredis.Cmd {
+	replies := make([]*goredis.Cmd, len(commands))
+	for i, cmd := range commands {
+		replies[i] = goredis.NewCmd(ctx, c.arguments(cmd)...)
+	}
+	if len(commands) == 1 && !commands[0].visiting() {
+		_ = c.client.Process(ctx, replies[0]) // the reply holds the error
+		return replies
+	}
+	pipeline := c.client.Pipeline()
+	for i, cmd := range commands {
+		if cmd.visiting() {
+			pipeline.Do(ctx, "asking")
+		}
+		_ = pipeline.Process(ctx, replies[i]) // only queues
+	}
+	_, err := pipeline.Exec(ctx)
+	for _, reply := range replies {
+		if reply.Err() == nil && reply.Val() == nil {
+			reply.SetErr(err)
+		}
+	}
+	return replies
+}
+
+// receive hands a reply to the command's calls. It returns the commands to send
+// for those that have not run.
+func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
+	switch err := reply.Err(); {
+	case err == nil && cmd.script == nil:
+	case err == nil:
+		if rest := decode(cmd.keys, reply.Val(), c.outcomeOf); len(rest) > 0 {
+			cmd.keys = rest
+			return []*command{cmd}
+		}
+	case goredis.HasErrorPrefix(err, "NOSCRIPT") && !cmd.withSource:
+		cmd.withSource = true
+		return []*command{cmd}
+	case goredis.HasErrorPrefix(err, "CROSSSLOT") && len(cmd.keys) > 1:
+		c.oneKeyAScript.Store(true)
+		return c.pack(slices.Concat(cmd.keys...))
+	default:
+		_, replied := errors.AsType[goredis.Error](err)
+		c.spoiled = c.spoiled || !replied
+		shared.SetErr(slices.Concat(cmd.keys...), c.outcomeOf(err))
+	}
+	return nil
+}
+
+// outcomeOf returns what a failure means for a call. Some show that it did not
+// run, and that a new connection may lead to a better server or login. A script
+// meets READONLY at a key's first write.
+func (c *conn) outcomeOf(err error) error {
+	text := err.Error()
+	if errors.Is(err, errClosed) || strings.Contains(text, "READONLY") || strings.HasPrefix(text, "NOAUTH") {
+		c.spoiled = true
+		return &shared.Retry{Cause: err, Lane: c.lane}
+	}
+	return c.failed(c.address, explain(err))
+}
+
+// Close implements shared.Conn.
+func (c *conn) Close() { _ = c.client.Close() } // nobody is left to tell

@@ -1,0 +1,130 @@
+package redis
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	goredis "github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/maintnotifications"
+)
+
+// nextServerAfter is how long one server that knows the topology holds up asking another.
+const nextServerAfter = 100 * time.Millisecond
+
+// errClosed means that go-redis found its connection closed, and sent nothing.
+var errClosed = errors.New("the server has closed the connection")
+
+// dial connects to address until ctx ends, and returns the options of a client
+// that has just that connection. They turn off every default of go-redis that
+// would repeat a call or put a deadline on it.
+func (o *Options) dial(ctx context.Context, address string, login Login) (*goredis.Options, error) {
+	network := "tcp"
+	if strings.HasPrefix(address, "/") {
+		network = "unix"
+	}
+	socket, err := new(net.Dialer).DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(ctx, func() { _ = socket.Close() })
+	conn, err := o.secure(ctx, socket, address)
+	if err != nil {
+		return nil, err
+	}
+
+	var taken atomic.Bool
+	const noDeadline = -2
+	return &goredis.Options{
+		Network: network, Addr: address,
+		Dialer: func(context.Context, string, string) (net.Conn, error) {
+			if taken.Swap(true) {
+				return nil, errClosed
+			}
+			return conn, nil
+		},
+		Username: login.Username, Password: login.Password,
+
+		// Or a user without a password would silently be the default user.
+		AuthEmptyPassword: login.Username != "",
+
+		MaxRetries: -1, DialerRetries: 1, ReadTimeout: noDeadline, WriteTimeout: noDeadline,
+		ConnMaxIdleTime: -1, PipelinePoolSize: -1,
+		Protocol: 2, DisableIdentity: true,
+		MaintNotificationsConfig: &maintnotifications.Config{Mode: maintnotifications.ModeDisabled},
+	}, nil
+}
+
+func (o *Options) secure(ctx context.Context, socket net.Conn, address string) (net.Conn, error) {
+	if o.TLS == nil {
+		return socket, nil
+	}
+	host, _, _ := net.SplitHostPort(address)
+	config := o.TLS.Clone()
+	config.ServerName = cmp.Or(config.ServerName, host)
+	conn := tls.Client(socket, config)
+	return watchableTLS{conn, socket.(syscall.Conn)}, conn.HandshakeContext(ctx)
+}
+
+// watchableTLS lets go-redis look at the socket before it sends a call, to see
+// whether the server has hung up. It does not do that for a bare tls.Conn.
+type watchableTLS struct {
+	net.Conn
+	socket syscall.Conn
+}
+
+func (c watchableTLS) SyscallConn() (syscall.RawConn, error) { return c.socket.SyscallConn() }
+
+// firstAnswer asks servers in random order until one answers. It does not wait for
+// one to fail before it asks the next, since a frozen one would never do so.
+func firstAnswer[T any](ctx context.Context, addresses []string, ask func(ctx context.Context, address string) (T, error)) (none T, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	type outcome struct {
+		answer T
+		err    error
+	}
+	outcomes := make(chan outcome, len(addresses))
+	addresses = slices.Clone(addresses)
+	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
+
+	for asked, failed := 0, 0; failed < len(addresses); {
+		var impatience <-chan time.Time
+		if asked < len(addresses) {
+			go func(address string) {
+				answer, err := ask(ctx, address)
+				outcomes <- outcome{answer, err}
+			}(addresses[asked])
+			asked++
+			impatience = time.After(nextServerAfter)
+		}
+		select {
+		case o := <-outcomes:
+			if o.err == nil {
+				return o.answer, nil
+			}
+			err = cmp.Or(err, o.err)
+			failed++
+		case <-impatience:
+		}
+	}
+	return none, explain(err)
+}
+
+// sleep returns false, early, if ctx ends.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}

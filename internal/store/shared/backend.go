@@ -1,0 +1,114 @@
+package shared
+
+import (
+	"context"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+// Backend knows one kind of server. It keeps no queue and sets no deadlines, and
+// is safe for concurrent use.
+//
+// Calls travel in lanes, which the backend names. A lane leads to one server, and
+// has its own queue, connections and health. The lane that a store with one
+// server routes to is named "".
+type Backend interface {
+	// Route returns the lane to the server that holds key. It must not block.
+	Route(key store.Key) (lane string)
+
+	// Shards returns each server's lane, with a key that takes it. It returns none
+	// while the servers are still to be found.
+	Shards() map[string]store.Key
+
+	// Connections returns the most that a lane may have, or 0 if its server is gone.
+	Connections(lane string) int
+
+	// LocksKeys reports whether a batch holds its keys from one round trip to the
+	// next. Two batches in flight then never share a key.
+	LocksKeys() bool
+
+	// Connect opens a connection. Once ctx ends, nothing on it may block.
+	Connect(ctx context.Context, lane string) (Conn, error)
+
+	// Close is called last, when every connection is closed.
+	Close()
+}
+
+// Conn is one connection. It is used by one goroutine, with the context that it
+// was opened with.
+type Conn interface {
+	// Run gives every call its Result or its Err, and never repeats one that may
+	// have run. It leaves the slice as it is, and reports whether the connection
+	// can be used again.
+	Run(ctx context.Context, calls []*Call) (usable bool)
+
+	Close()
+}
+
+// Call is an operation on its way through a Backend.
+type Call struct {
+	Op     store.Op
+	Result store.Result
+	Err    error
+
+	// Probe marks a call that tests its zone. Nothing wrong with another zone may fail it.
+	Probe bool
+
+	// Visiting marks a call that a Retry with Visit sent to this lane.
+	Visiting bool
+
+	queued, deadline time.Duration // on the calm clock
+	dials            int           // how many connections had been begun when it was queued
+	retries          int
+	released         bool // its caller has had an answer, if only a timeout
+	done             chan error
+}
+
+// Retry is the Err of a call that certainly did not run, and may well run on
+// another connection or in another lane.
+type Retry struct {
+	Cause error
+	Lane  string
+
+	// Visit says that the key is on its way to that lane, and is not routed there yet.
+	Visit bool
+}
+
+func (r *Retry) Error() string { return r.Cause.Error() }
+
+func (r *Retry) Unwrap() error { return r.Cause }
+
+// SetErr gives every call the same outcome.
+func SetErr(calls []*Call, err error) {
+	for _, c := range calls {
+		c.Err = err
+	}
+}
+
+// address names one stored key.
+type address struct {
+	key  store.Key
+	zone Zone
+}
+
+func (c *Call) address() address { return address{c.Op.Key, ZoneOf(c.Op.Limits)} }
+
+// GroupByKey splits calls into groups that each address one stored key, so
+// that a backend can read and write it once. It keeps their order.
+func GroupByKey(calls []*Call) [][]*Call {
+	groups := make([][]*Call, 0, len(calls))
+	if len(calls) == 1 {
+		return append(groups, calls)
+	}
+	index := make(map[address]int, len(calls))
+	for i, c := range calls {
+		if g, seen := index[c.address()]; seen {
+			groups[g] = append(groups[g], c)
+			continue
+		}
+		index[c.address()] = len(groups)
+		groups = append(groups, calls[i:i+1:i+1])
+	}
+	return groups
+}

@@ -1,0 +1,92 @@
+package shared
+
+import "time"
+
+const (
+	// fewCalls is a load that any working store can bear, so a timeout under it
+	// is a failure and not a backlog. Every batch has room for that many.
+	fewCalls = 32
+
+	// firstBatch is what a batch has room for, until the store has shown its bounds.
+	firstBatch = 256
+
+	// maxGrowth bounds how much more is asked of a store than it has been seen to do.
+	maxGrowth = 8
+
+	// tripSamples batches make a period. The round trip is the least of one or two.
+	tripSamples = 64
+
+	// leastGap is the shortest time between batches in flight. Below it, large
+	// batches save more than waiting for them costs.
+	leastGap = time.Millisecond
+)
+
+// pace is what a lane has learned of its server: how far away it is, and how many
+// calls it answers in good time. As in TCP Vegas, the time that a batch takes
+// beyond a bare round trip is the server's work.
+type pace struct {
+	timeout time.Duration
+
+	// window is how many calls may be in flight.
+	window int
+
+	// leastRoom is for a batch that leaves while the window is full.
+	leastRoom int
+
+	// trip is the time of a batch with next to no work in it, and nextTrip the
+	// least of the present period.
+	trip, nextTrip time.Duration
+	samples        int
+}
+
+func newPace(timeout time.Duration) pace { return pace{timeout: timeout, leastRoom: firstBatch} }
+
+// slack is the part of the timeout that is left for queueing and work.
+func (p *pace) slack() time.Duration { return max(0, p.timeout-p.trip) }
+
+// longestBatch is the most that a batch should take. A call that has to wait for
+// one and then travels in the next is still answered in time.
+func (p *pace) longestBatch() time.Duration { return p.trip + p.slack()/3 }
+
+// answered learns from a batch that left with load calls in flight, its own
+// included. It took so long by the wall clock, and so long by the calm one.
+func (p *pace) answered(load int, took, calmTook time.Duration) {
+	if load <= fewCalls {
+		p.measure(took)
+	}
+	// Aiming below the longest leaves room for jitter.
+	aim, work := p.slack()/4, max(calmTook-p.trip, 1)
+	growth := float64(aim) / float64(work)
+	if growth < maxGrowth && load > fewCalls {
+		p.window, p.leastRoom = int(growth*float64(load)), fewCalls
+	} else {
+		p.window = max(p.window, int(min(growth, maxGrowth)*float64(load)))
+	}
+}
+
+func (p *pace) timedOut() { p.window, p.leastRoom = 0, fewCalls }
+
+// room returns how many calls a batch may take, with so many in flight already.
+func (p *pace) room(inFlight int) int { return max(p.leastRoom, p.window-inFlight) }
+
+func (p *pace) measure(took time.Duration) {
+	if p.samples == 0 {
+		p.trip = took
+	}
+	if p.samples%tripSamples == 0 {
+		p.nextTrip = took
+	}
+	p.trip, p.nextTrip = min(p.trip, took), min(p.nextTrip, took)
+	if p.samples++; p.samples%tripSamples == 0 {
+		p.trip = p.nextTrip
+	}
+}
+
+// flights returns how many batches should be in flight, up to most.
+func (p *pace) flights(most int) int {
+	// The first few batches can all be unlucky, but not by much of the timeout.
+	if p.samples < tripSamples/4 && p.trip < p.timeout/16 {
+		return 1
+	}
+	return max(1, min(int(p.trip/leastGap), most))
+}

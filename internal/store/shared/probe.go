@@ -1,0 +1,205 @@
+package shared
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+const (
+	// quickProbe is the pause between probes before a shard is down, and slowProbe after.
+	quickProbe = 50 * time.Millisecond
+	slowProbe  = 250 * time.Millisecond
+
+	// probeSuffix makes a zone's name into one that no zone can have, and that a
+	// right to the zone's keys still covers.
+	probeSuffix = ":.probe"
+
+	// probeWindow is about how long, in milliseconds, a key that a probe leaves behind lives.
+	probeWindow = 1000
+)
+
+// inquire is an inquiry's goroutine.
+func (s *Store) inquire(shard string, q *inquiry) {
+	for round := 0; ; round++ {
+		suspects, o := s.next(shard, q)
+		switch {
+		case len(suspects) == 0 && o == nil:
+			return
+		case len(suspects) > 0:
+			o = s.examine(shard, q, suspects, o)
+		}
+		// Without a pause, a flood on one bad key would be a flood of probes.
+		pause := quickProbe
+		if o != nil {
+			pause = slowProbe
+		}
+		if !s.pause(pause) {
+			return
+		}
+		if o != nil {
+			s.recheck(shard, q, o, round)
+		}
+	}
+}
+
+// pause returns false, early, if the store is closed.
+func (s *Store) pause(d time.Duration) bool {
+	select {
+	case <-s.closing:
+		return false
+	case <-time.After(d):
+		return true
+	}
+}
+
+// examine probes the suspects. If one fails twice in a row, it is down, together
+// with every other zone that fails the second time. It returns the outage, if any.
+func (s *Store) examine(shard string, q *inquiry, suspects map[Zone]suspect, earlier *outage) *outage {
+	began := time.Now()
+	zones := slices.SortedFunc(maps.Keys(suspects), byName)
+	key := suspects[zones[0]].key
+
+	first := s.probeAll(shard, zones, key)
+	var second map[Zone]error
+	all := slices.Compact(slices.SortedFunc(slices.Values(append(s.servedZones(), zones...)), byName))
+	if len(first) > 0 && s.pause(quickProbe) {
+		second = s.probeAll(shard, all, key)
+	}
+	culprit := slices.IndexFunc(zones, func(zone Zone) bool { return first[zone] != nil && second[zone] != nil })
+	if s.closed() {
+		return earlier
+	}
+	if culprit < 0 {
+		s.acquit(zones, suspects)
+		return earlier
+	}
+
+	o := &outage{began: began, spared: map[Zone]bool{}, zone: zones[culprit], key: key}
+	if earlier != nil {
+		o.began = earlier.began
+	}
+	var names []string
+	for _, zone := range all {
+		if second[zone] == nil {
+			o.spared[zone] = true
+		} else {
+			names = append(names, zone.Name)
+		}
+	}
+	if len(o.spared) == 0 {
+		names = nil
+	}
+	s.setOutage(shard, q, o, second[o.zone])
+	s.audience.tell(func(w Watcher) { w.Down(shard, names, second[o.zone]) })
+	return o
+}
+
+func byName(a, b Zone) int {
+	return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Algorithm, b.Algorithm))
+}
+
+// acquit reports the failures of a store that works.
+func (s *Store) acquit(zones []Zone, suspects map[Zone]suspect) {
+	var hiccup error
+	for _, zone := range zones {
+		if cause := suspects[zone].cause; errors.Is(cause, ErrBusy) {
+			s.audience.tell(func(w Watcher) { w.GaveWay(zone.Name) })
+		} else {
+			hiccup = cmp.Or(hiccup, cause)
+		}
+	}
+	if hiccup != nil {
+		s.audience.tell(func(w Watcher) { w.Hiccup(hiccup) })
+	}
+}
+
+// recheck probes one of the zones that are down, a different one in each round,
+// and the others only if that works. It ends the outage when none is left.
+func (s *Store) recheck(shard string, q *inquiry, o *outage, round int) {
+	zones := s.servedZones()
+	if len(zones) == 0 {
+		zones = append(zones, o.zone)
+	}
+	down := slices.DeleteFunc(zones, func(zone Zone) bool { return o.spared[zone] })
+	if len(down) > 0 {
+		slices.SortFunc(down, byName)
+		i := round % len(down)
+		if len(s.probeAll(shard, down[i:i+1], o.key)) > 0 {
+			return
+		}
+		failed := s.probeAll(shard, slices.Concat(down[:i], down[i+1:]), o.key)
+		if len(failed) > 0 {
+			lesser := *o
+			lesser.spared = maps.Clone(o.spared)
+			for _, zone := range down {
+				lesser.spared[zone] = failed[zone] == nil
+			}
+			s.setOutage(shard, q, &lesser, nil)
+			return
+		}
+	}
+	s.setOutage(shard, q, nil, nil)
+	s.audience.tell(func(w Watcher) { w.Up(shard, time.Since(o.began)) })
+}
+
+// probeAll probes the zones together, and returns the errors of those that fail.
+func (s *Store) probeAll(shard string, zones []Zone, key store.Key) map[Zone]error {
+	key = s.keyOn(shard, key)
+	failed := map[Zone]error{}
+	var mu sync.Mutex
+	var probes sync.WaitGroup
+	for _, zone := range zones {
+		probes.Go(func() {
+			if err := s.probe(zone, key); err != nil {
+				mu.Lock()
+				defer mu.Unlock()
+				failed[zone] = err
+			}
+		})
+	}
+	probes.Wait()
+	return failed
+}
+
+// keyOn returns a key of the shard. It keeps to the one that failed, which behind
+// a proxy leads to the same server, and in a Cluster to a gone master's successor.
+func (s *Store) keyOn(shard string, failed store.Key) store.Key {
+	if backend := s.backend(); backend.Route(failed) != shard {
+		if key, there := backend.Shards()[shard]; there {
+			return key
+		}
+	}
+	return failed
+}
+
+func (s *Store) backend() Backend {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.openSession().backend
+}
+
+// probe does what deciding the zone takes. It makes a key, since a store that is
+// full or read-only still answers reads. Then it changes the key and its lifetime,
+// which takes other rights.
+func (s *Store) probe(zone Zone, key store.Key) error {
+	var result store.Result
+	op := store.Op{Kind: store.Settle, Key: key, Cost: 1, Amount: 1, Limits: &store.Limits{
+		Zone: zone.Name + probeSuffix, Algorithm: zone.Algorithm, MaxEntries: 1,
+		Windows: []algorithms.Window{{Limit: 1, Size: probeWindow}},
+	}}
+	if err := s.call(&op, &result, true); err != nil {
+		return err
+	}
+	op.Kind, op.Amount, op.Receipt = store.Ban, result.Now+2*probeWindow, result.Receipt()
+	err := s.call(&op, &result, true)
+	op.Kind = store.Reset
+	_ = s.call(&op, &result, true) // or else the key expires
+	return err
+}

@@ -1,0 +1,145 @@
+// Package shared is the way to a store that nodes share. It makes a store.Store
+// of a Backend, and owns all that the backends have in common:
+//
+//   - Calls that arrive while a batch is in flight travel together in the next
+//     (lane.go, flight.go), and a lone call leaves at once.
+//   - A server gets as much as it answers in good time (pace.go). Beyond that,
+//     the zone with the most queued gives way (queue.go).
+//   - Deadlines leave out the time that the node is short of CPU (clock.go).
+//   - Probes, and nothing else, say whether a server is down (health.go).
+package shared
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+const defaultMaxQueue = 1 << 16
+
+var (
+	// ErrBusy means that the store had more to do than it could answer in time.
+	// Clients can bring that about, so it must not lift a limit.
+	ErrBusy = errors.New("the store cannot keep up")
+
+	// ErrDown means that the store is known to be failing, and was not asked.
+	ErrDown = errors.New("the store is down")
+)
+
+// Options are a Store's bounds.
+type Options struct {
+	// Timeout is how long the store may keep a caller waiting.
+	Timeout time.Duration
+
+	// MaxQueue is how many calls may wait in a lane. The default is 65,536.
+	MaxQueue int
+}
+
+// Zone names a set of keys.
+type Zone struct {
+	Name      string
+	Algorithm algorithms.Algorithm
+}
+
+// ZoneOf returns the zone that limits belong to.
+func ZoneOf(limits *store.Limits) Zone { return Zone{limits.Zone, limits.Algorithm} }
+
+// Store is a shared store. It opens its backend on first use. It also works after
+// Close, by opening the backend for as long as there is work, because Caddy
+// unloads a config while that config's requests are still running.
+type Store struct {
+	Options
+	open       func(advise func(message string)) Backend
+	errTimeout error
+	audience   audience
+	closing    chan struct{}
+	sessions   sync.WaitGroup
+
+	// mu guards the rest, and all that a session holds.
+	mu      sync.Mutex
+	session *session // nil while the backend is not open
+	health  health
+}
+
+// New returns a store that touches no network until it is used. The backend may
+// pass advise whatever it finds that endangers the counts.
+func New(o Options, open func(advise func(message string)) Backend) *Store {
+	o.MaxQueue = cmp.Or(o.MaxQueue, defaultMaxQueue)
+	return &Store{
+		Options:    o,
+		open:       open,
+		errTimeout: fmt.Errorf("no answer within the timeout of %s", o.Timeout),
+		closing:    make(chan struct{}),
+		health:     newHealth(),
+	}
+}
+
+// Do implements store.Store. It takes no context, so that a client can neither
+// dodge a charge nor fail the store by hanging up.
+func (s *Store) Do(op *store.Op, result *store.Result) error {
+	err := s.call(op, result, false)
+	if err != nil && !errors.Is(err, ErrDown) {
+		s.suspect(ZoneOf(op.Limits), op.Key, err)
+	}
+	return err
+}
+
+var spareCalls = sync.Pool{New: func() any { return &Call{done: make(chan error, 1)} }}
+
+func (s *Store) call(op *store.Op, result *store.Result, probe bool) error {
+	c := spareCalls.Get().(*Call)
+	*c = Call{Op: *op, Probe: probe, Result: store.Result{Readings: c.Result.Readings}, done: c.done}
+	if !s.submit(c) {
+		spareCalls.Put(c)
+		return ErrDown
+	}
+	if err := <-c.done; err != nil {
+		return err // a lane may still have c, so it is not reused
+	}
+	if op.Kind != store.Reset {
+		result.Set(&c.Result)
+	}
+	spareCalls.Put(c)
+	return nil
+}
+
+// submit queues a call, unless its shard is down.
+func (s *Store) submit(c *Call) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	session := s.openSession()
+	shard := session.backend.Route(c.Op.Key)
+	if !c.Probe && s.health.isDown(shard, ZoneOf(c.Op.Limits)) {
+		return false
+	}
+	session.lane(shard).submit(c)
+	return true
+}
+
+// Close stops the probes, and frees the backend once the calls under way are
+// done. It does not wait for that.
+func (s *Store) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	close(s.closing)
+	if s.session != nil {
+		s.session.stirred.Signal()
+	}
+}
+
+func (s *Store) closed() bool {
+	select {
+	case <-s.closing:
+		return true
+	default:
+		return false
+	}
+}
+
+// Wait returns when a closed store has freed its backend.
+func (s *Store) Wait() { s.sessions.Wait() }

@@ -1,0 +1,167 @@
+-- A log's key, whatever it holds.
+
+-- A log that moves gets this many slots to spare, and an eighth more, so that
+-- the copying averages out to a few bytes a decision.
+local SPARE_SLOTS = 16
+
+-- Copying this many bytes takes as long as packing one entry anew.
+local BYTES_LIKE_AN_ENTRY = 128
+
+local generation, now, banned_until, expires_at
+local front, sections, stored_sections
+
+local function add_section(size, newest, amount, oldest, used, running, expired, count, slots, sum_bytes)
+  if sum_bytes > MOST_SUM_BYTES or expired + count > slots then
+    error(CORRUPT, 0)
+  end
+  local w = {
+    size = size, newest = newest, amount = amount, oldest = oldest, used = used, running = running,
+    expired = expired, count = count, slots = slots, shape = slot_shape(size, sum_bytes),
+    offset = 0, stored = count, tail = '', chunk = front, chunk_offset = 0,
+  }
+  sections[#sections + 1] = w
+  return w
+end
+
+local function load(key, stored)
+  name, front, sections = key, stored, {}
+  if front == '' then
+    generation, now, banned_until, expires_at, stored_sections = 0, clock, 0, 0, 0
+    return
+  end
+  if #front < HEAD_BYTES or front:byte() ~= MARK then
+    error(CORRUPT, 0)
+  end
+  generation, now, banned_until, expires_at, stored_sections = select(2, decode(HEAD, front))
+  now = math.max(now, clock)
+
+  local offset = HEAD_BYTES + stored_sections * SECTION_BYTES
+  local head = offset <= #front and front or command('GETRANGE', key, '0', offset - 1)
+  for s = 0, stored_sections - 1 do
+    local w = add_section(decode(SECTION, head, HEAD_BYTES + s * SECTION_BYTES + 1))
+    w.offset, offset = offset, offset + w.slots * w.shape.width
+  end
+  if #front < FRONT_BYTES and #front ~= offset then
+    error(CORRUPT, 0)
+  end
+end
+
+local function window(size)
+  for s = 1, #sections do
+    local w = sections[s]
+    if w.size == size then
+      -- Entries expire here, before any are added, so only stored ones go.
+      if w.newest <= now - size then
+        w.amount, w.used, w.expired, w.count, w.stored = 0, 0, 0, 0, 0
+      elseif w.used > 0 and w.oldest <= now - size then
+        local first
+        first, w.oldest, w.used = search(w, 2, now - size, MAX_USAGE)
+        w.expired, w.count, w.stored = w.expired + first - 1, w.count - first + 1, w.stored - first + 1
+      end
+      return w
+    end
+  end
+  return add_section(size, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+end
+
+local function fits(w, limit, cost)
+  return w.used + cost <= limit
+end
+
+local function charge(w, amount, limit, max_entries)
+  local stamp = entry_time(now, w.size, limit, w.used > 0 and w.count + 1 or 0, max_entries)
+  amount = math.min(amount, MAX_USAGE - w.used)
+  if w.used == 0 then
+    w.oldest, w.newest = stamp, stamp
+  elseif stamp <= w.newest then
+    stamp = w.newest
+  elseif amount > 0 then
+    retire_newest(w)
+    w.newest, w.amount = stamp, 0
+  end
+  w.amount, w.used = w.amount + amount, w.used + amount
+  return stamp
+end
+
+-- An entry that a refund empties is removed, or refunded requests would pile up
+-- without ever reaching the limit.
+local function refund(w, owed)
+  if w.used > 0 then
+    refund_slots(w, owed)
+    refund_newest(w, owed)
+  end
+end
+
+-- Returns the time of the entry whose expiry leaves at most target.
+local function entry_leaving(w, target)
+  if target == w.used - 1 then
+    return w.oldest
+  end
+  return (entry(w, search(w, 2, 0, target) - 1))
+end
+
+local function report(w, limit, cost)
+  local used, rise, fit = w.used, 0, 0
+  if used > 0 and limit > 0 then
+    rise = used <= limit and w.oldest or entry_leaving(w, limit - 1)
+    if cost > 0 and cost <= limit and used + cost > limit then
+      fit = entry_leaving(w, limit - cost)
+    end
+  end
+  return used, rise, fit
+end
+
+local function describe(kept)
+  local head = encode(HEAD, MARK, generation, now, banned_until, expires_at, #kept)
+  for s = 1, #kept do
+    local w = kept[s]
+    head = head .. encode(SECTION, w.size, w.newest, w.amount, w.oldest, w.used, w.running,
+      w.expired, w.count, w.slots, w.shape.sum_bytes)
+  end
+  return head
+end
+
+-- Writes the key anew, without what has expired.
+local function move(key)
+  local kept, slots = {}, ''
+  for _, w in ipairs(sections) do
+    if w.used > 0 and w.newest + w.size > now then
+      local spare = w.count == 0 and 0 or SPARE_SLOTS + math.floor(w.count / 8)
+      slots = slots .. packed_slots(w, 1, w.count) .. string.rep('\0', spare * w.shape.width)
+      w.expired, w.slots, kept[#kept + 1] = 0, w.count + spare, w
+    end
+  end
+  command('SET', key, describe(kept) .. slots, 'PX', expires_at - clock)
+  repacked = repacked + #slots / BYTES_LIKE_AN_ENTRY
+end
+
+local function save(key)
+  local needed, longest = math.max(banned_until, now), 0
+  local in_place = #sections == stored_sections
+  for s = 1, #sections do
+    local w = sections[s]
+    if w.used > 0 and w.newest + w.size > needed then
+      needed, longest = w.newest + w.size, w.size
+    end
+    in_place = in_place and stays_in_place(w.expired, w.count, w.slots)
+  end
+  if needed == now then
+    return command('DEL', key)
+  elseif not in_place then
+    expires_at = needed
+    return move(key)
+  end
+
+  if expires_at < needed then
+    expires_at = lasting_until(needed, longest)
+    command('PEXPIRE', key, expires_at - clock)
+  end
+  for s = 1, #sections do
+    local w = sections[s]
+    if w.tail ~= '' then
+      command('SETRANGE', key, w.offset + (w.expired + w.stored) * w.shape.width, w.tail)
+      repacked = repacked + #w.tail / BYTES_LIKE_AN_ENTRY
+    end
+  end
+  command('SETRANGE', key, '0', describe(sections))
+end

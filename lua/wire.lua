@@ -1,0 +1,72 @@
+-- Numbers travel packed as little-endian doubles, which are Lua's own numbers.
+--
+--   ARGV[1]    the time in Unix milliseconds (0 for the server's), and a generation for new keys
+--   ARGV[2]    a byte for each key: which argument lists its operations
+--   ARGV[3...] lists of operations; keys that are asked the same share one
+--
+--   operation  kind, times, cost, amount, the receipt's generation, max_entries,
+--              whether bans apply, number of rates,
+--              and for each rate: window size, limit, the receipt's stamp
+--
+-- Equal operations come as one, with their number in times. The reply is the
+-- time, and then an element for each key: its results, or a list of one error.
+-- Keys past the end of the reply were left alone, and are to be sent again.
+--
+--   result     how many times it succeeded, generation, the key's time, end of the ban,
+--              and for each rate: the stamp charged, and a reading of three numbers
+
+-- A call without keys has the server learn the script.
+if #KEYS == 0 then
+  return 0
+end
+
+local call, encode, decode = redis.call, struct.pack, struct.unpack
+
+local TAKE, ATTEMPT, SETTLE, BAN = 0, 1, 2, 3
+local OPERATION, RATE = '<dddddddd', '<ddd'
+local RESULT, READING, RESULT_OF_ONE_RATE = '<dddd', '<dddd', '<dddddddd'
+local MAX_USAGE = 2e12
+local CORRUPT = "the key's stored state is corrupt"
+
+-- Entries that this call has had to pack anew, which is its only work of unknown size.
+local repacked = 0
+
+local function error_text(failure)
+  return type(failure) == 'table' and failure.err or tostring(failure)
+end
+
+-- Like call, but an error names the command. Redis does not when it denies one.
+local function command(name, ...)
+  local reply = redis.pcall(name, ...)
+  if type(reply) == 'table' and reply.err then
+    error(name .. ' in a script: ' .. reply.err, 0)
+  end
+  return reply
+end
+
+local clock, fresh_generation = decode('<dd', ARGV[1])
+if clock == 0 then
+  local time = command('TIME')
+  clock = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- Returns a list of operations, each of which is also the list of its rates.
+local function parse(packed)
+  local operations, at = {}, 1
+  while at <= #packed do
+    local kind, times, cost, amount, receipt, max_entries, bans, rates
+    kind, times, cost, amount, receipt, max_entries, bans, rates, at = decode(OPERATION, packed, at)
+    local op = {
+      kind = kind, times = times, cost = cost, amount = amount,
+      receipt = receipt, max_entries = max_entries, bans = bans == 1,
+    }
+    for i = 1, rates do
+      local size, limit, stamp
+      size, limit, stamp, at = decode(RATE, packed, at)
+      op[i] = { size = size, limit = limit, stamp = stamp }
+    end
+    operations[#operations + 1] = op
+  end
+  return operations
+end
+
