@@ -1,0 +1,83 @@
+package testserver
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"net"
+	"strings"
+)
+
+// StartShardingProxy spreads keys over real servers as Envoy's Redis proxy does.
+// It sends a script to the server of its first key, whatever the other keys are,
+// and refuses a command that has no key. It returns its address.
+func StartShardingProxy(t T, shards ...*Redis) string {
+	t.Helper()
+	return listen(t, func(client net.Conn) {
+		defer func() { _ = client.Close() }()
+		requests := bufio.NewReader(client)
+		for {
+			args, err := readCommand(requests)
+			if err != nil {
+				return
+			}
+			reply := any(fmt.Errorf("ERR unknown command '%s'", args[0]))
+			if key := firstKey(args); key != "" {
+				shard := shards[crc32.ChecksumIEEE([]byte(key))%uint32(len(shards))]
+				if reply, err = shard.Client.Do(context.Background(), args...).Result(); err != nil {
+					reply = err
+				}
+			}
+			if _, err := client.Write(appendReply(nil, reply)); err != nil {
+				return
+			}
+		}
+	})
+}
+
+func firstKey(args []any) string {
+	switch name := strings.ToLower(args[0].(string)); {
+	case name == "del":
+		return args[1].(string)
+	case strings.HasPrefix(name, "eval") && args[2] != "0":
+		return args[3].(string)
+	}
+	return ""
+}
+
+func readCommand(r *bufio.Reader) ([]any, error) {
+	var count, length int
+	if _, err := fmt.Fscanf(r, "*%d\n", &count); err != nil {
+		return nil, err
+	}
+	args := make([]any, count)
+	for i := range args {
+		if _, err := fmt.Fscanf(r, "$%d\n", &length); err != nil {
+			return nil, err
+		}
+		arg := make([]byte, length+len("\r\n"))
+		if _, err := io.ReadFull(r, arg); err != nil {
+			return nil, err
+		}
+		args[i] = string(arg[:length])
+	}
+	return args, nil
+}
+
+func appendReply(buf []byte, reply any) []byte {
+	switch reply := reply.(type) {
+	case error:
+		return fmt.Appendf(buf, "-%s\r\n", reply)
+	case string:
+		return fmt.Appendf(buf, "$%d\r\n%s\r\n", len(reply), reply)
+	case []any:
+		buf = fmt.Appendf(buf, "*%d\r\n", len(reply))
+		for _, element := range reply {
+			buf = appendReply(buf, element)
+		}
+		return buf
+	}
+	return fmt.Appendf(buf, ":%d\r\n", reply)
+}
