@@ -75,9 +75,17 @@ func Port(t T) int {
 	return 0
 }
 
+// free binds the port but does not listen on it. A process that another test is
+// starting could inherit the listener for a moment, and pass for the server.
 func free(port int) bool {
-	listener, err := net.Listen("tcp", Address(port))
-	return err == nil && listener.Close() == nil
+	socket, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
+	if err != nil {
+		return false
+	}
+	syscall.CloseOnExec(socket)
+	defer func() { _ = syscall.Close(socket) }()
+	return syscall.SetsockoptInt(socket, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) == nil &&
+		syscall.Bind(socket, &syscall.SockaddrInet4{Port: port, Addr: [4]byte{127, 0, 0, 1}}) == nil
 }
 
 // Address returns the loopback address with the given port.
