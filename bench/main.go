@@ -3,7 +3,7 @@
 //
 //	go run -C bench . [flags] [suite...]
 //
-// The suites are proxy, memory, redis, postgres and replay; the default is all.
+// The suites are proxy, distance, memory, redis, postgres and replay; the default is all.
 package main
 
 import (
@@ -28,6 +28,7 @@ var (
 	only        = flag.String("only", "", "in the proxy suite, run only the cases that match this regular expression, and their baselines")
 	chartFile   = flag.String("chart", "", "write the proxy suite's chart to this SVG file")
 	profiles    = flag.String("profiles", "", "after the proxy suite's rounds, write a CPU profile of each of our cases to this directory")
+	against     = flag.String("against", "", "a commit of this repository to compare with, in the proxy and distance suites")
 	traefikPath = flag.String("traefik", "", "a Traefik binary to compare with")
 	mholtPath   = flag.String("mholt", "", "a Caddy binary with mholt/caddy-ratelimit to compare with")
 )
@@ -36,11 +37,11 @@ func main() {
 	log.SetFlags(0)
 	flag.Parse()
 	suites := map[string]func(*session){
-		"proxy": proxySuite, "memory": memorySuite, "redis": redisSuite, "postgres": postgresSuite, "replay": replaySuite,
+		"proxy": proxySuite, "distance": distanceSuite, "memory": memorySuite, "redis": redisSuite, "postgres": postgresSuite, "replay": replaySuite,
 	}
 	names := flag.Args()
 	if len(names) == 0 {
-		names = []string{"proxy", "memory", "redis", "postgres", "replay"}
+		names = []string{"proxy", "distance", "memory", "redis", "postgres", "replay"}
 	}
 
 	s := new(session)
@@ -101,19 +102,31 @@ func (s *session) file(name, content string) string {
 	return path
 }
 
-func (s *session) goCommand(args ...string) {
-	cmd := exec.Command("go", args...)
+func (s *session) command(program string, args ...string) {
+	cmd := exec.Command(program, args...)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	s.check(cmd.Run())
 }
 
 func (s *session) buildCaddy() string {
 	binary := filepath.Join(testserver.Dir(s), "caddy")
-	s.goCommand("build", "-o", binary, "./caddy")
+	s.command("go", "build", "-o", binary, "./caddy")
 	return binary
+}
+
+// buildEarlier builds the commit that -against names, or returns "" if there is none.
+func (s *session) buildEarlier() string {
+	if *against == "" {
+		return ""
+	}
+	dir := testserver.Dir(s)
+	s.command("git", "clone", "--quiet", "--no-checkout", "..", dir)
+	s.command("git", "-C", dir, "checkout", "--quiet", *against)
+	s.command("go", "build", "-C", filepath.Join(dir, "bench"), "-o", filepath.Join(dir, "earlier"), "./caddy")
+	return filepath.Join(dir, "earlier")
 }
 
 func replaySuite(s *session) {
 	fmt.Print("\n## Replay\n\n")
-	s.goCommand("run", "./replay", "-caddy", s.buildCaddy())
+	s.command("go", "run", "./replay", "-caddy", s.buildCaddy())
 }

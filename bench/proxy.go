@@ -36,7 +36,7 @@ type proxy struct {
 }
 
 func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
-	binary := s.buildCaddy()
+	binary, earlier := s.buildCaddy(), s.buildEarlier()
 	many, lone, flood := load{64, 2000, false}, load{1, 2000, false}, load{64, 1, true}
 	add := func(name string, l load, start func() *proxy, base *proxyCase, rivals ...*proxyCase) *proxyCase {
 		c := &proxyCase{name: name, load: l, start: start, rivals: slices.DeleteFunc(rivals, func(c *proxyCase) bool { return c == nil })}
@@ -49,9 +49,14 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 			limit = 1
 		}
 		for _, algorithm := range []string{"log", "counter"} {
-			handler := fmt.Sprintf(`{"handler": "sliding_ratelimit", "zone": "case%d", "limit": %d, "window": "1m", "key": "{header.X-Key}", "algorithm": %q%s}`,
-				len(cases), limit, algorithm, options)
-			add(name+", "+algorithm, l, caddy(s, binary, handler), base, slices.Clone(rivals)...).ours = true
+			start := func(binary string) func() *proxy {
+				return caddy(s, binary, handler(len(cases), limit, algorithm, options))
+			}
+			rivals := slices.Clone(rivals)
+			if earlier != "" {
+				rivals = append(rivals, add(name+", "+algorithm+", at "+*against, l, start(earlier), base))
+			}
+			add(name+", "+algorithm, l, start(binary), base, rivals...).ours = true
 		}
 	}
 	mholt := func(name string, l load, limit int, base *proxyCase) *proxyCase {
@@ -70,6 +75,7 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	ours("Memory, headers off", many, `, "headers": ["off"]`, bare, mholt("mholt/caddy-ratelimit", many, 1000, bare))
 	ours("Memory", many, "", bare, add("Only the five headers", many, caddy(s, binary, `{"handler": "baseline"}`), bare))
 	ours("Redis", many, overRedis, bare, add("Textbook Redis", many, textbook, bare))
+	ours("Redis, two windows", many, overRedis+`, "rates": [{"limit": 100000, "window": "1d"}]`, bare)
 	ours("PostgreSQL", many, overPostgres, bare)
 
 	theirFlood := mholt("Flood, mholt/caddy-ratelimit", flood, 1, bare)
@@ -84,6 +90,12 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 		add("Traefik's Redis limiter", many, traefik(s, redis), add("Bare Traefik", many, traefik(s, ""), nil))
 	}
 	return cases
+}
+
+// handler limits each X-Key by the minute, in a zone of its own. options are more JSON fields.
+func handler(zone, limit int, algorithm, options string) string {
+	return fmt.Sprintf(`{"handler": "sliding_ratelimit", "zone": "case%d", "limit": %d, "window": "1m", "key": "{header.X-Key}", "algorithm": %q%s}`,
+		zone, limit, algorithm, options)
 }
 
 func caddy(s *session, binary string, handlers ...string) func() *proxy {
