@@ -7,7 +7,7 @@
 -- A reading is the current count, the previous count, and 0.
 
 local function read(key)
-  return command('GET', key)
+  return call('GET', key)
 end
 
 -- Whether previous, weighed by the share of its bucket that the window still

@@ -8,14 +8,26 @@ local LARGEST_EXACT = 2 ^ 53
 
 local generation, now, banned_until
 
--- Each window is a size, the start of the current bucket, and the two counts.
-local windows
+-- Each window is a size, the start of the current bucket, and the two counts. The
+-- tables are used again for each key.
+local windows, window_count = {}, 0
+
+-- The key's numbers, as they were read and then as they are to be written.
+local numbers
 
 -- Whether the key needs to live longer than it was last told to.
 local extended
 
+local function add_window(size, start, previous, current)
+  window_count = window_count + 1
+  local w = windows[window_count] or { size = 0, start = 0, previous = 0, current = 0 }
+  windows[window_count] = w
+  w.size, w.start, w.previous, w.current = size, start, previous, current
+  return w
+end
+
 local function load(_, stored)
-  local numbers = stored and { cmsgpack.unpack(stored) } or { 0, clock, 0 }
+  numbers = stored and { cmsgpack.unpack(stored) } or { 0, clock, 0 }
   local sum = 0
   for i = 1, #numbers do
     sum = sum + numbers[i] -- fails on whatever is not a number
@@ -25,17 +37,17 @@ local function load(_, stored)
     error(CORRUPT, 0)
   end
 
-  generation, now, banned_until = numbers[1], math.max(changed, clock), numbers[3]
-  windows, extended = {}, false
+  generation, now, banned_until = numbers[1], changed > clock and changed or clock, numbers[3]
+  window_count, extended = 0, false
   for at = HEAD_NUMBERS + 1, #numbers, WINDOW_NUMBERS do
-    local size, age, previous, current = unpack(numbers, at, at + WINDOW_NUMBERS - 1)
-    windows[#windows + 1] = { size = size, start = changed - changed % size - age * size, previous = previous, current = current }
+    local size, age, previous, current = numbers[at], numbers[at + 1], numbers[at + 2], numbers[at + 3]
+    add_window(size, changed - changed % size - age * size, previous, current)
   end
 end
 
 local function window(size)
   local start = now - now % size
-  for i = 1, #windows do
+  for i = 1, window_count do
     local w = windows[i]
     if w.size == size then
       if w.start < start then
@@ -45,8 +57,8 @@ local function window(size)
       return w
     end
   end
-  windows[#windows + 1], extended = { size = size, start = start, previous = 0, current = 0 }, true
-  return windows[#windows]
+  extended = true
+  return add_window(size, start, 0, 0)
 end
 
 local function fits(w, limit, cost)
@@ -54,7 +66,7 @@ local function fits(w, limit, cost)
 end
 
 local function charge(w, amount)
-  w.current = math.min(w.current + amount, MAX_USAGE)
+  w.current = w.current + amount < MAX_USAGE and w.current + amount or MAX_USAGE
   return w.start
 end
 
@@ -69,18 +81,22 @@ end
 
 local function save(key)
   local banned = banned_until > now
-  local expires, packed = banned and banned_until or now, cmsgpack.pack(generation, now, banned and banned_until or 0)
-  for _, w in ipairs(windows) do
-    if w.current > 0 and w.start + 2 * w.size > now or w.previous > 0 and w.start + w.size > now then
-      packed = packed .. cmsgpack.pack(w.size, (now - now % w.size - w.start) / w.size, w.previous, w.current)
-      expires = math.max(expires, w.start + 2 * w.size)
+  local expires, n = banned and banned_until or now, HEAD_NUMBERS
+  numbers[1], numbers[2], numbers[3] = generation, now, banned and banned_until or 0
+  for i = 1, window_count do
+    local w = windows[i]
+    local size, fades = w.size, w.start + 2 * w.size
+    if w.current > 0 and fades > now or w.previous > 0 and fades - size > now then
+      numbers[n + 1], numbers[n + 2], numbers[n + 3], numbers[n + 4] = size, (now - now % size - w.start) / size, w.previous, w.current
+      expires, n = fades > expires and fades or expires, n + WINDOW_NUMBERS
     end
   end
+  local packed = cmsgpack.pack(unpack(numbers, 1, n))
   if expires == now then
-    command('DEL', key)
+    call('DEL', key)
   elseif extended or banned then
-    command('SET', key, packed, 'PX', expires - clock)
+    call('SET', key, packed, 'PX', expires - clock)
   else
-    command('SET', key, packed, 'KEEPTTL')
+    call('SET', key, packed, 'KEEPTTL')
   end
 end

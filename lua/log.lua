@@ -29,8 +29,11 @@ local MOST_SUM_BYTES = 6
 local FRONT_BYTES, FRONT_END = 160, '159'
 local SLOTS_A_READ = 16
 
+-- Copying this many bytes takes as long as packing one entry anew.
+local BYTES_LIKE_AN_ENTRY = 128
+
 local function read(key)
-  return command('GETRANGE', key, '0', FRONT_END) or '' -- Kvrocks gives nil for a missing key
+  return call('GETRANGE', key, '0', FRONT_END) or '' -- Kvrocks gives nil for a missing key
 end
 
 local function bytes_for(n)
@@ -68,6 +71,12 @@ local function stays_in_place(expired, count, slots)
   return expired + count <= slots and slots <= 64 + 4 * count
 end
 
+-- A section that moves gets this many slots, so that the copying averages out to
+-- a few bytes a decision.
+local function slots_for(count)
+  return count == 0 and 0 or count + 16 + math.floor(count / 8)
+end
+
 -- A quarter of a window to spare lets most writes leave the key's lifetime alone.
 local function lasting_until(needed, size)
   return needed + math.floor(size / 4)
@@ -85,7 +94,7 @@ local function first_take(key, op)
 end
 
 -- Decides takes of one rate, on a key that has just that window and no ban, if
--- that needs no search and no move. Otherwise it returns nothing, and has written nothing.
+-- that needs no search or wider slots. Otherwise it returns nothing, and has written nothing.
 local function usual_take(key, front, op)
   if #front < FIRST_SLOT then
     return front == '' and first_take(key, op)
@@ -127,7 +136,7 @@ local function usual_take(key, front, op)
   end
 
   -- The newest entry takes the charge, or moves to a slot to make way for it.
-  local stamp, slot = entry_time(now, size, limit, count + 1, op.max_entries), nil
+  local stamp, slot = entry_time(now, size, limit, count + 1, op.max_entries), ''
   if stamp > newest then
     if used - count - 1 >= shape.sum_span then
       return
@@ -137,19 +146,28 @@ local function usual_take(key, front, op)
     newest, amount = stamp, 0
   end
   amount, used = amount + charged, used + charged
-  if not stays_in_place(expired, count, slots) then
-    return
-  end
 
-  if expires_at < newest + size then
+  local first_slot = FIRST_SLOT + expired * shape.width
+  local new_slot = first_slot + count * shape.width - #slot
+  local moves = not stays_in_place(expired, count, slots)
+  if moves then
+    expires_at, expired, slots = newest + size, 0, slots_for(count)
+  elseif expires_at < newest + size then
     expires_at = lasting_until(newest + size, size)
     call('PEXPIRE', key, expires_at - clock)
   end
-  if slot then
-    call('SETRANGE', key, FIRST_SLOT + (expired + count - 1) * shape.width, slot)
+  local head = encode(HEAD_AND_SECTION, MARK, generation, now, banned_until, expires_at, 1,
+    size, newest, amount, oldest, used, running, expired, count, slots, sum_bytes)
+  if moves then
+    local kept = new_slot <= #front and front:sub(first_slot + 1, new_slot) or call('GETRANGE', key, first_slot, new_slot - 1)
+    call('SET', key, head .. kept .. slot .. string.rep('\0', (slots - count) * shape.width), 'PX', expires_at - clock)
+    repacked = repacked + #kept / BYTES_LIKE_AN_ENTRY
+  else
+    if slot ~= '' then
+      call('SETRANGE', key, new_slot, slot)
+    end
+    call('SETRANGE', key, '0', head)
   end
-  call('SETRANGE', key, '0', encode(HEAD_AND_SECTION, MARK, generation, now, banned_until, expires_at, 1,
-    size, newest, amount, oldest, used, running, expired, count, slots, sum_bytes))
   return encode(RESULT_OF_ONE_RATE, op.times, generation, now, 0, newest, used, oldest, 0)
 end
 

@@ -17,7 +17,7 @@ local function locate(w, i, slots, ahead)
   local width = w.shape.width
   local offset = w.offset + (w.expired + i - 1) * width
   if offset < w.chunk_offset or offset + slots * width > w.chunk_offset + #w.chunk then
-    w.chunk, w.chunk_offset = command('GETRANGE', name, offset, offset + ahead * width - 1), offset
+    w.chunk, w.chunk_offset = call('GETRANGE', name, offset, offset + ahead * width - 1), offset
   end
   return w.chunk, offset - w.chunk_offset + 1
 end

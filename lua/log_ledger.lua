@@ -1,42 +1,44 @@
 -- A log's key, whatever it holds.
 
--- A log that moves gets this many slots to spare, and an eighth more, so that
--- the copying averages out to a few bytes a decision.
-local SPARE_SLOTS = 16
-
--- Copying this many bytes takes as long as packing one entry anew.
-local BYTES_LIKE_AN_ENTRY = 128
-
 local generation, now, banned_until, expires_at
-local front, sections, stored_sections
+local front, stored_sections
+
+-- The tables of sections are used again for each key.
+local sections, section_count = {}, 0
 
 local function add_section(size, newest, amount, oldest, used, running, expired, count, slots, sum_bytes)
   if sum_bytes > MOST_SUM_BYTES or expired + count > slots then
     error(CORRUPT, 0)
   end
-  local w = {
-    size = size, newest = newest, amount = amount, oldest = oldest, used = used, running = running,
-    expired = expired, count = count, slots = slots, shape = slot_shape(size, sum_bytes),
-    offset = 0, stored = count, tail = '', chunk = front, chunk_offset = 0,
+  section_count = section_count + 1
+  local w = sections[section_count] or {
+    size = 0, newest = 0, amount = 0, oldest = 0, used = 0, running = 0, expired = 0, count = 0, slots = 0,
+    shape = false, offset = 0, stored = 0, tail = '', chunk = '', chunk_offset = 0,
   }
-  sections[#sections + 1] = w
+  sections[section_count] = w
+  w.size, w.newest, w.amount, w.oldest, w.used, w.running = size, newest, amount, oldest, used, running
+  w.expired, w.count, w.slots, w.shape = expired, count, slots, slot_shape(size, sum_bytes)
+  w.stored, w.tail, w.chunk, w.chunk_offset = count, '', front, 0
   return w
 end
 
 local function load(key, stored)
-  name, front, sections = key, stored, {}
+  name, front, section_count = key, stored, 0
   if front == '' then
     generation, now, banned_until, expires_at, stored_sections = 0, clock, 0, 0, 0
     return
   end
-  if #front < HEAD_BYTES or front:byte() ~= MARK then
+  local mark, changed
+  if #front >= HEAD_BYTES then
+    mark, generation, changed, banned_until, expires_at, stored_sections = decode(HEAD, front)
+  end
+  if mark ~= MARK then
     error(CORRUPT, 0)
   end
-  generation, now, banned_until, expires_at, stored_sections = select(2, decode(HEAD, front))
-  now = math.max(now, clock)
+  now = changed > clock and changed or clock
 
   local offset = HEAD_BYTES + stored_sections * SECTION_BYTES
-  local head = offset <= #front and front or command('GETRANGE', key, '0', offset - 1)
+  local head = offset <= #front and front or call('GETRANGE', key, '0', offset - 1)
   for s = 0, stored_sections - 1 do
     local w = add_section(decode(SECTION, head, HEAD_BYTES + s * SECTION_BYTES + 1))
     w.offset, offset = offset, offset + w.slots * w.shape.width
@@ -47,7 +49,7 @@ local function load(key, stored)
 end
 
 local function window(size)
-  for s = 1, #sections do
+  for s = 1, section_count do
     local w = sections[s]
     if w.size == size then
       -- Entries expire here, before any are added, so only stored ones go.
@@ -70,7 +72,9 @@ end
 
 local function charge(w, amount, limit, max_entries)
   local stamp = entry_time(now, w.size, limit, w.used > 0 and w.count + 1 or 0, max_entries)
-  amount = math.min(amount, MAX_USAGE - w.used)
+  if amount > MAX_USAGE - w.used then
+    amount = MAX_USAGE - w.used
+  end
   if w.used == 0 then
     w.oldest, w.newest = stamp, stamp
   elseif stamp <= w.newest then
@@ -111,9 +115,9 @@ local function report(w, limit, cost)
   return used, rise, fit
 end
 
-local function describe(kept)
-  local head = encode(HEAD, MARK, generation, now, banned_until, expires_at, #kept)
-  for s = 1, #kept do
+local function describe(kept, count)
+  local head = encode(HEAD, MARK, generation, now, banned_until, expires_at, count)
+  for s = 1, count do
     local w = kept[s]
     head = head .. encode(SECTION, w.size, w.newest, w.amount, w.oldest, w.used, w.running,
       w.expired, w.count, w.slots, w.shape.sum_bytes)
@@ -124,21 +128,22 @@ end
 -- Writes the key anew, without what has expired.
 local function move(key)
   local kept, slots = {}, ''
-  for _, w in ipairs(sections) do
+  for s = 1, section_count do
+    local w = sections[s]
     if w.used > 0 and w.newest + w.size > now then
-      local spare = w.count == 0 and 0 or SPARE_SLOTS + math.floor(w.count / 8)
+      local spare = slots_for(w.count) - w.count
       slots = slots .. packed_slots(w, 1, w.count) .. string.rep('\0', spare * w.shape.width)
       w.expired, w.slots, kept[#kept + 1] = 0, w.count + spare, w
     end
   end
-  command('SET', key, describe(kept) .. slots, 'PX', expires_at - clock)
+  call('SET', key, describe(kept, #kept) .. slots, 'PX', expires_at - clock)
   repacked = repacked + #slots / BYTES_LIKE_AN_ENTRY
 end
 
 local function save(key)
-  local needed, longest = math.max(banned_until, now), 0
-  local in_place = #sections == stored_sections
-  for s = 1, #sections do
+  local needed, longest = banned_until > now and banned_until or now, 0
+  local in_place = section_count == stored_sections
+  for s = 1, section_count do
     local w = sections[s]
     if w.used > 0 and w.newest + w.size > needed then
       needed, longest = w.newest + w.size, w.size
@@ -146,7 +151,7 @@ local function save(key)
     in_place = in_place and stays_in_place(w.expired, w.count, w.slots)
   end
   if needed == now then
-    return command('DEL', key)
+    return call('DEL', key)
   elseif not in_place then
     expires_at = needed
     return move(key)
@@ -154,14 +159,14 @@ local function save(key)
 
   if expires_at < needed then
     expires_at = lasting_until(needed, longest)
-    command('PEXPIRE', key, expires_at - clock)
+    call('PEXPIRE', key, expires_at - clock)
   end
-  for s = 1, #sections do
+  for s = 1, section_count do
     local w = sections[s]
     if w.tail ~= '' then
-      command('SETRANGE', key, w.offset + (w.expired + w.stored) * w.shape.width, w.tail)
+      call('SETRANGE', key, w.offset + (w.expired + w.stored) * w.shape.width, w.tail)
       repacked = repacked + #w.tail / BYTES_LIKE_AN_ENTRY
     end
   end
-  command('SETRANGE', key, '0', describe(sections))
+  call('SETRANGE', key, '0', describe(sections, section_count))
 end

@@ -5,23 +5,31 @@ local MOST_REPACKED = 10000
 local run_operations
 
 local function run(key, operations)
-  local stored, op = read(key), operations[1]
-  if #operations == 1 and #op == 1 and op.kind == TAKE and op.amount == op.cost then
-    local result = usual_take(key, stored, op)
-    if result then
-      return result
-    end
+  local stored = read(key)
+  local result = operations.usual and usual_take(key, stored, operations[1])
+  if result then
+    return result
   end
   run_operations = run_operations or require_operations()
   return run_operations(key, stored, operations)
 end
 
+local function error_text(failure)
+  return type(failure) == 'table' and failure.err or tostring(failure)
+end
+
 local reply, parsed = { clock }, {}
-local keys, lists, byte = KEYS, ARGV[2], string.byte
+local keys, lists, byte, pcall = KEYS, ARGV[2], string.byte, pcall
 for k = 1, #keys do
   local list = byte(lists, k)
-  parsed[list] = parsed[list] or parse(ARGV[list])
-  local ran, results = pcall(run, keys[k], parsed[list])
+  local operations = parsed[list]
+  if not operations then
+    operations = parse(ARGV[list])
+    local op = operations[1]
+    operations.usual = #operations == 1 and #op == 1 and op.kind == TAKE and op.amount == op.cost
+    parsed[list] = operations
+  end
+  local ran, results = pcall(run, keys[k], operations)
   reply[k + 1] = ran and results or { error_text(results) }
   if repacked > MOST_REPACKED then
     break

@@ -15,9 +15,11 @@ end
 
 -- Makes all the refunds, in one pass over each window. Returns whether there were any.
 local function refund_all(operations)
-  local owed = {} -- by window, then by stamp
-  for _, op in ipairs(operations) do
+  local owed -- by window, then by stamp
+  for o = 1, #operations do
+    local op = operations[o]
     if op.kind == SETTLE and op.amount <= 0 and has_receipt(op) then
+      owed = owed or {}
       for _, rate in ipairs(op) do
         local w = window(rate.size)
         owed[w] = owed[w] or {}
@@ -25,24 +27,30 @@ local function refund_all(operations)
       end
     end
   end
+  if not owed then
+    return false
+  end
   for w, amounts in pairs(owed) do
     refund(w, amounts)
   end
-  return next(owed) ~= nil
+  return true
 end
+
+-- The windows of the operation at hand, by rate.
+local op_windows = {}
 
 -- Returns how many of an operation's takes fit, one after another.
 local function admissions(op)
   local most = op.times
-  for _, rate in ipairs(op) do
-    local w, least, trial = window(rate.size), 0, most
+  for i = 1, #op do
+    local least, trial = 0, most
     while least < most do
-      if fits(w, rate.limit, (trial - 1) * op.amount + op.cost) then
+      if fits(op_windows[i], op[i].limit, (trial - 1) * op.amount + op.cost) then
         least = trial
       else
         most = trial - 1
       end
-      trial = math.ceil((least + most) / 2)
+      trial = least < most and math.ceil((least + most) / 2)
     end
   end
   return most
@@ -50,10 +58,9 @@ end
 
 -- Returns how many times an operation succeeds, and the amount to charge for it.
 local function decide(op)
-  local banned = op.bans and banned_until > now
   if op.kind == SETTLE then
     return 0, op.amount > 0 and op.times * op.amount or 0
-  elseif banned then
+  elseif op.bans and banned_until > now then
     return 0, 0
   elseif op.kind == BAN then
     return has_receipt(op) and op.amount > now and 1 or 0, 0
@@ -62,10 +69,18 @@ local function decide(op)
   return admitted, op.kind == ATTEMPT and op.amount or admitted * op.amount
 end
 
+-- The numbers of a key's results. They are packed together, since each new string
+-- or table costs as much as a dozen other steps.
+local results, formats = {}, {}
+
 return function(key, stored, operations)
   load(key, stored)
-  local changed, results = refund_all(operations), {}
-  for _, op in ipairs(operations) do
+  local changed, n = refund_all(operations), 0
+  for o = 1, #operations do
+    local op = operations[o]
+    for i = 1, #op do
+      op_windows[i] = window(op[i].size)
+    end
     local succeeded, amount = decide(op)
     if amount > 0 then
       generation, changed = generation ~= 0 and generation or fresh_generation, true
@@ -73,15 +88,18 @@ return function(key, stored, operations)
       banned_until, changed = op.amount, true
     end
 
-    results[#results + 1] = encode(RESULT, succeeded, generation, now, op.bans and banned_until or 0)
-    for _, rate in ipairs(op) do
-      local w = window(rate.size)
-      local stamp = amount > 0 and charge(w, amount, rate.limit, op.max_entries) or 0
-      results[#results + 1] = encode(READING, stamp, report(w, rate.limit, succeeded < op.times and op.cost or 0))
+    results[n + 1], results[n + 2], results[n + 3], results[n + 4] = succeeded, generation, now, op.bans and banned_until or 0
+    n = n + 4
+    for i = 1, #op do
+      local w, limit = op_windows[i], op[i].limit
+      results[n + 1] = amount > 0 and charge(w, amount, limit, op.max_entries) or 0
+      results[n + 2], results[n + 3], results[n + 4] = report(w, limit, succeeded < op.times and op.cost or 0)
+      n = n + 4
     end
   end
   if changed then
     save(key)
   end
-  return table.concat(results)
+  formats[n] = formats[n] or '<' .. string.rep('d', n)
+  return encode(formats[n], unpack(results, 1, n))
 end

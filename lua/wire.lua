@@ -1,6 +1,7 @@
 -- Numbers travel packed as little-endian doubles, which are Lua's own numbers.
 --
---   ARGV[1]    the time in Unix milliseconds (0 for the server's), and a generation for new keys
+--   ARGV[1]    the time in Unix milliseconds (0 for the server's), a generation for
+--              new keys, and whether this is a probe
 --   ARGV[2]    a byte for each key: which argument lists its operations
 --   ARGV[3...] lists of operations; keys that are asked the same share one
 --
@@ -24,29 +25,28 @@ local call, encode, decode = redis.call, struct.pack, struct.unpack
 
 local TAKE, ATTEMPT, SETTLE, BAN = 0, 1, 2, 3
 local OPERATION, RATE = '<dddddddd', '<ddd'
-local RESULT, READING, RESULT_OF_ONE_RATE = '<dddd', '<dddd', '<dddddddd'
+local RESULT_OF_ONE_RATE = '<dddddddd'
 local MAX_USAGE = 2e12
 local CORRUPT = "the key's stored state is corrupt"
 
 -- Entries that this call has had to pack anew, which is its only work of unknown size.
 local repacked = 0
 
-local function error_text(failure)
-  return type(failure) == 'table' and failure.err or tostring(failure)
-end
+local clock, fresh_generation, probing = decode('<ddd', ARGV[1])
 
--- Like call, but an error names the command. Redis does not when it denies one.
-local function command(name, ...)
-  local reply = redis.pcall(name, ...)
-  if type(reply) == 'table' and reply.err then
-    error(name .. ' in a script: ' .. reply.err, 0)
+-- Redis does not say which command it has denied. Only a probe takes the time to.
+if probing == 1 then
+  call = function(name, ...)
+    local reply = redis.pcall(name, ...)
+    if type(reply) == 'table' and reply.err then
+      error(name .. ' in a script: ' .. reply.err, 0)
+    end
+    return reply
   end
-  return reply
 end
 
-local clock, fresh_generation = decode('<dd', ARGV[1])
 if clock == 0 then
-  local time = command('TIME')
+  local time = call('TIME')
   clock = time[1] * 1000 + math.floor(time[2] / 1000)
 end
 

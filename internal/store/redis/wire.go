@@ -67,7 +67,7 @@ func encode(args []any, clock int64, keys [][]*shared.Call) []any {
 		}
 		listOfKey[k] = byte(firstList + i)
 	}
-	args = append(args, appendNumbers(nil, clock, int64(rand.Uint32()|1)), listOfKey)
+	args = append(args, appendNumbers(nil, clock, int64(rand.Uint32()|1), flag(keys[0][0].Probe)), listOfKey)
 	for _, list := range lists {
 		args = append(args, list)
 	}
@@ -79,16 +79,19 @@ func appendOperation(buf []byte, op *store.Op, times int) []byte {
 	if receipt == nil {
 		receipt = new(store.Receipt)
 	}
-	bans := int64(1)
-	if limits.NoBans {
-		bans = 0
-	}
 	buf = appendNumbers(buf, int64(op.Kind), int64(times), op.Cost, op.Amount,
-		int64(receipt.Generation), limits.MaxEntries, bans, int64(len(limits.Windows)))
+		int64(receipt.Generation), limits.MaxEntries, flag(!limits.NoBans), int64(len(limits.Windows)))
 	for i, w := range limits.Windows {
 		buf = appendNumbers(buf, w.Size, w.Limit, receipt.Stamps[i])
 	}
 	return buf
+}
+
+func flag(set bool) int64 {
+	if set {
+		return 1
+	}
+	return 0
 }
 
 func appendNumbers(buf []byte, numbers ...int64) []byte {
