@@ -9,6 +9,25 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot use the store of zone {{ $labels.zone }}, so on_error applies"
 
+      # A backlog or a failing key can cause these two while store_up stays 1.
+      - alert: RateLimitFallingBack
+        expr: >-
+          rate(caddy_sliding_ratelimit_fallback_decisions_total[5m])
+          / sum without (decision) (rate(caddy_sliding_ratelimit_decisions_total[5m])) > 0.001
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} decides {{ $value | humanizePercentage }} of zone {{ $labels.zone }} without its store, so the limit is not exact"
+
+      - alert: RateLimitStoreErrors
+        expr: rate(caddy_sliding_ratelimit_store_errors_total[5m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Calls of zone {{ $labels.zone }} to its store keep failing on {{ $labels.instance }}; the log has the cause"
+
       - alert: RateLimitStoreSlow
         expr: histogram_quantile(0.99, sum by (instance, zone, le) (rate(caddy_sliding_ratelimit_store_duration_seconds_bucket[5m]))) > 0.05
         for: 10m
