@@ -100,6 +100,7 @@ func redisSuite(s *session) {
 		}
 		row(c.name, c.perSecond.spread(0), c.cpu.spread(1), c.cpu.over(c.base.cpu).spread(2), fmt.Sprint(bytes.quantile(1)))
 	}
+	longestScripts(s, server)
 }
 
 func postgresSuite(s *session) {

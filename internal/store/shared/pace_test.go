@@ -1,0 +1,80 @@
+package shared
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+const ms = time.Millisecond
+
+func (p *pace) see(times, load int, took time.Duration) {
+	for range times {
+		p.answered(load, took, took)
+	}
+}
+
+func TestTheWindowIsWhatTheStoreAnswersInAQuarterOfTheSlack(t *testing.T) {
+	p := newPace(250 * ms)
+	expect := func(when string, inFlight, want int) {
+		t.Helper()
+		if got := p.room(inFlight); got != want {
+			t.Errorf("%s: room for %d; want %d", when, got, want)
+		}
+	}
+	expect("at first", 0, 256)
+	p.see(1, 1, 10*ms)
+	p.see(1, 256, 11*ms)
+	expect("after a quick batch", 0, 8*256)
+	p.see(1, 2000, 10*ms+30*ms)
+	expect("after one that took half the aim", 1000, 3000)
+	p.see(1, 4000, 10*ms+120*ms)
+	expect("after one that took twice the aim", 0, 2000)
+	expect("with the window full", 2000, fewCalls)
+	p.see(1, 3, 200*ms)
+	expect("after a hiccup with next to no load", 0, 2000)
+	p.answered(2000, time.Second, 10*ms+60*ms)
+	expect("after the node was slow", 0, 2000)
+	p.timedOut()
+	expect("after a timeout", 0, fewCalls)
+}
+
+func TestOnlyAFarStoreGetsSeveralBatchesInFlight(t *testing.T) {
+	p := newPace(250 * ms)
+	for i, step := range []struct {
+		times, load int
+		took        time.Duration
+		want        int
+	}{
+		{3, 1, 5 * ms, 1},      // too few to tell
+		{1, 1, ms / 10, 1},     // near
+		{60, 20, 9 * ms, 1},    // near, on a busy node
+		{999, 500, 60 * ms, 1}, // large batches say nothing of distance
+		{64, 1, 3 * ms, 3},     // moved away
+		{64, 1, 30 * ms, 8},
+		{1, 1, ms, 1}, // moved back
+	} {
+		if p.see(step.times, step.load, step.took); p.flights(8) != step.want {
+			t.Errorf("step %d: %d flights; want %d", i, p.flights(8), step.want)
+		}
+	}
+	far := newPace(250 * ms)
+	if far.see(1, 1, 130*ms); far.flights(8) != 8 {
+		t.Error("a store that is far away for its timeout must be known at once")
+	}
+}
+
+func TestTheCalmClockLeavesOutTheNodesOwnDelays(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		clock := calmClock{lastBeat: time.Now()}
+		for _, step := range []struct{ passes, want time.Duration }{
+			{4 * ms, 4 * ms}, {5 * ms, 9 * ms}, {200 * ms, 15 * ms}, {time.Hour, 21 * ms}, {4 * ms, 25 * ms},
+		} {
+			time.Sleep(step.passes)
+			before := clock.now()
+			if clock.beat(); before != step.want || clock.now() != step.want {
+				t.Errorf("after %s more: %s, then %s; want %s", step.passes, before, clock.now(), step.want)
+			}
+		}
+	})
+}
