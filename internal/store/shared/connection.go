@@ -3,6 +3,7 @@ package shared
 import (
 	"context"
 	"fmt"
+	"runtime"
 	"slices"
 	"time"
 )
@@ -59,7 +60,14 @@ func (l *lane) redial() {
 }
 
 // wantedConnections is one for each batch that should be in flight.
-func (l *lane) wantedConnections() int { return l.pace.flights(l.backend.Connections(l.name)) }
+func (l *lane) wantedConnections() int {
+	most := l.backend.Connections(l.name)
+	flights := l.pace.flights(most)
+	if flights == 1 && l.pace.busy && most > 1 && !l.backend.LocksKeys() {
+		return 2
+	}
+	return flights
+}
 
 // dialSpares connects ahead of need, so that no batch waits for a handshake.
 func (l *lane) dialSpares() {
@@ -84,10 +92,13 @@ func (l *lane) serve(ctx context.Context, c *connection) {
 		return
 	}
 	defer conn.Close()
-	for {
+	for last := 0; ; {
 		select {
 		case <-c.wake:
-			l.fly(ctx, c, conn)
+			if last > 1 {
+				runtime.Gosched() // lets the requests that are about to ask join the batch
+			}
+			last = l.fly(ctx, c, conn)
 		case <-ctx.Done():
 			return
 		}

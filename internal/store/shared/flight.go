@@ -21,14 +21,15 @@ type flight struct {
 	left time.Time
 }
 
-// fly runs one batch on conn.
-func (l *lane) fly(ctx context.Context, c *connection, conn Conn) {
+// fly runs one batch on conn, and returns its size.
+func (l *lane) fly(ctx context.Context, c *connection, conn Conn) int {
 	calls := l.board(c)
 	usable := len(calls) == 0 || conn.Run(ctx, calls)
 	// Waking thousands of callers takes a while, so it is done without the lock.
 	for _, call := range l.land(ctx, c, usable) {
 		call.done <- call.Err
 	}
+	return len(calls)
 }
 
 // board takes the calls as late as it can, which makes the batch larger.

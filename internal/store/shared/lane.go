@@ -123,19 +123,25 @@ func (l *lane) dispatch() {
 	if next < 0 {
 		return
 	}
-	if inFlight := l.count(flying); inFlight > 0 {
-		// Batches leave evenly spaced, so that no call waits long for the next.
-		flights := l.pace.flights(len(l.connections))
-		if inFlight >= flights {
-			return
-		}
-		if wait := l.pace.trip/time.Duration(flights) - time.Since(l.lastDeparture); wait > 0 {
-			l.dispatchAfter(wait)
-			return
-		}
+	if l.count(flying) > 0 && !l.mayOverlap() {
+		return
 	}
 	l.lastDeparture = time.Now()
 	l.connections[next].depart(l.clock.now())
+}
+
+// mayOverlap reports whether a batch may leave now, while others are in flight.
+func (l *lane) mayOverlap() bool {
+	flights := l.pace.flights(len(l.connections))
+	if flights == 1 {
+		return l.count(flying) == 1 && l.inFlight() > 0 && l.queue.length >= fullBatch
+	}
+	// Batches to a far server leave evenly spaced, so that no call waits long for the next.
+	wait := l.pace.trip/time.Duration(flights) - time.Since(l.lastDeparture)
+	if wait > 0 {
+		l.dispatchAfter(wait)
+	}
+	return wait <= 0
 }
 
 func (l *lane) dispatchAfter(wait time.Duration) {

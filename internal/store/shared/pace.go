@@ -19,6 +19,10 @@ const (
 	// leastGap is the shortest time between batches in flight. Below it, large
 	// batches save more than waiting for them costs.
 	leastGap = time.Millisecond
+
+	// fullBatch calls are worth sending while a near server works on the batch
+	// before, so that the node and the server do not wait for each other in turn.
+	fullBatch = 16
 )
 
 // pace is what a lane has learned of its server: how far away it is, and how many
@@ -32,6 +36,9 @@ type pace struct {
 
 	// leastRoom is for a batch that leaves while the window is full.
 	leastRoom int
+
+	// busy is whether the lane has ever had a full batch.
+	busy bool
 
 	// trip is the time of a batch with next to no work in it, and nextTrip the
 	// least of the present period.
@@ -51,6 +58,7 @@ func (p *pace) longestBatch() time.Duration { return p.trip + p.slack()/3 }
 // answered learns from a batch that left with load calls in flight, its own
 // included. It took so long by the wall clock, and so long by the calm one.
 func (p *pace) answered(load int, took, calmTook time.Duration) {
+	p.busy = p.busy || load >= fullBatch
 	if load <= fewCalls {
 		p.measure(took)
 	}
@@ -82,7 +90,7 @@ func (p *pace) measure(took time.Duration) {
 	}
 }
 
-// flights returns how many batches should be in flight, up to most.
+// flights returns how many batches the distance calls for, up to most.
 func (p *pace) flights(most int) int {
 	// The first few batches can all be unlucky, but not by much of the timeout.
 	if p.samples < tripSamples/4 && p.trip < p.timeout/16 {
