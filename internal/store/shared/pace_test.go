@@ -67,13 +67,31 @@ func TestOnlyAFarStoreGetsSeveralBatchesInFlight(t *testing.T) {
 func TestTheCalmClockLeavesOutTheNodesOwnDelays(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		clock := calmClock{lastBeat: time.Now()}
-		for _, step := range []struct{ passes, want time.Duration }{
-			{4 * ms, 4 * ms}, {5 * ms, 9 * ms}, {200 * ms, 15 * ms}, {time.Hour, 21 * ms}, {4 * ms, 25 * ms},
+		for _, step := range []struct {
+			beats        int
+			each         time.Duration
+			tick         func()
+			want, stated string
+		}{
+			{10, 5 * ms, clock.beat, "50ms", "a calm node keeps real time"},
+			{1, 26 * ms, clock.beat, "56ms", "a beat is 20 ms late"},
+			{10, 4 * ms, clock.beat, "76ms", "the store gets those 20 ms"},
+			{10, 4 * ms, clock.beat, "116ms", "and no more"},
+			{1, time.Hour, clock.beat, "122ms", "the node was suspended"},
+			{300, 4 * ms, clock.beat, "822ms", "the store gets 500 ms"},
+			{1, time.Second, clock.beat, "828ms", "and again"},
+			{1, time.Minute, clock.wake, "831ms", "but then it is idle"},
+			{10, 4 * ms, clock.beat, "871ms", "so nothing is owed"},
 		} {
-			time.Sleep(step.passes)
-			before := clock.now()
-			if clock.beat(); before != step.want || clock.now() != step.want {
-				t.Errorf("after %s more: %s, then %s; want %s", step.passes, before, clock.now(), step.want)
+			for range step.beats {
+				time.Sleep(step.each)
+				before := clock.now()
+				if step.tick(); clock.now() != before {
+					t.Errorf("%s: a beat took the clock from %s to %s", step.stated, before, clock.now())
+				}
+			}
+			if clock.now().String() != step.want {
+				t.Errorf("%s: %s; want %s", step.stated, clock.now(), step.want)
 			}
 		}
 	})

@@ -70,6 +70,7 @@ func (s *session) awaitWork() bool {
 			return false
 		}
 		s.stirred.Wait()
+		s.clock.wake()
 	}
 }
 
