@@ -144,7 +144,11 @@ func (l *lane) failedToConnect(c *connection, err error) {
 
 // drop closes a connection. Its goroutine still lands any batch that it has.
 func (l *lane) drop(c *connection, cause error) {
-	c.state = dropped
 	c.cancel(cause)
+	l.forget(c)
+}
+
+func (l *lane) forget(c *connection) {
+	c.state = dropped
 	l.connections = slices.DeleteFunc(l.connections, func(other *connection) bool { return other == c })
 }

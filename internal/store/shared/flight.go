@@ -94,6 +94,7 @@ func (l *lane) land(ctx context.Context, c *connection, usable bool) (finished [
 
 	switch {
 	case c.state == dropped:
+		c.cancel(nil) // in case it was left open for this batch
 	case usable:
 		l.rest(c)
 		if answered {
@@ -113,6 +114,23 @@ func (l *lane) land(ctx context.Context, c *connection, usable bool) (finished [
 	l.requeue(again)
 	l.dispatch()
 	return finished
+}
+
+// giveUpOn takes a connection out of use whose batch is overdue. If the batch is
+// only too large, its refunds get the time to arrive before the connection closes.
+func (l *lane) giveUpOn(c *connection) {
+	l.pace.timedOut()
+	for _, call := range c.flight.calls {
+		call.release(l.overdue(call))
+	}
+	l.putBack(c.flight.followers)
+	c.flight.followers = nil
+	if c.flight.load <= fewCalls || !slices.ContainsFunc(c.flight.calls, (*Call).wanted) {
+		l.drop(c, l.errTimeout)
+		return
+	}
+	l.forget(c)
+	time.AfterFunc(l.connectTimeout(), func() { c.cancel(l.errTimeout) })
 }
 
 // retryIn returns the lane in which to try a call again, if any.

@@ -167,9 +167,7 @@ func (l *lane) beat(now time.Duration) {
 		case c.state == dialing && now-c.since >= l.connectTimeout():
 			l.failedToConnect(c, l.errConnectTimeout())
 		case c.state == flying && now-c.since >= l.Timeout:
-			l.pace.timedOut()
-			l.expireCalls(now)
-			l.drop(c, l.errTimeout)
+			l.giveUpOn(c)
 		}
 	}
 	l.dispatch()

@@ -1,0 +1,138 @@
+package shared_test
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/postgres"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+)
+
+var limits = &store.Limits{Zone: "z", MaxEntries: 10_000, Windows: []algorithms.Window{{Limit: 100, Size: 3_600_000}}}
+
+func closing(t *testing.T, s *shared.Store) *shared.Store {
+	t.Cleanup(func() { s.Close(); s.Wait() })
+	return s
+}
+
+func openRedis(t *testing.T, address string, timeout time.Duration) *shared.Store {
+	return closing(t, redis.New(redis.Options{Addresses: []string{address}, Prefix: "srl", Timeout: timeout}))
+}
+
+func openPostgres(t *testing.T, url string) *shared.Store {
+	config, err := postgres.ParseURL(url)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return closing(t, postgres.New(postgres.Options{Pool: config, Table: []string{"limits"}, Timeout: time.Minute}))
+}
+
+func takeOf(key int) *store.Op {
+	return &store.Op{Key: store.Key{byte(key), byte(key >> 8)}, Limits: limits, Cost: 1, Amount: 1}
+}
+
+func inParallel(n int, do func(i int)) {
+	var wg sync.WaitGroup
+	for i := range n {
+		wg.Go(func() { do(i) })
+	}
+	wg.Wait()
+}
+
+// expectExact has half of 16 callers share a key that runs out.
+func expectExact(t *testing.T, s *shared.Store) {
+	t.Helper()
+	var admitted atomic.Int64
+	inParallel(16, func(caller int) {
+		for range 40 {
+			var result store.Result
+			if err := s.Do(takeOf(caller%2*caller), &result); err != nil {
+				t.Error(err)
+			} else if result.OK {
+				admitted.Add(1)
+			}
+		}
+	})
+	if want := int64(100 + 8*40); admitted.Load() != want {
+		t.Errorf("%d were admitted; want %d", admitted.Load(), want)
+	}
+}
+
+func far(t *testing.T, address string) *testserver.Relay {
+	relay := testserver.StartRelay(t, address)
+	relay.SetRoundTrip(10 * time.Millisecond)
+	return relay
+}
+
+func TestAFarRedisGetsSeveralBatchesInFlight(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartRedis(t)
+	relay := far(t, server.Address)
+	s := openRedis(t, relay.Address, time.Minute)
+	expectExact(t, s)
+	server.Await("connected_clients:9\r", "info", "clients")
+
+	// Each call finds the ones before it held up, and leaves without them.
+	server.Do("client", "pause", 60_000, "write")
+	var calls sync.WaitGroup
+	for key := 1; key <= 8; key++ {
+		calls.Go(func() { _ = s.Do(takeOf(key), new(store.Result)) })
+		server.Await(fmt.Sprintf("blocked_clients:%d\r", key), "info", "clients")
+	}
+	server.Do("client", "unpause")
+	calls.Wait()
+}
+
+func TestAFarPostgresGetsAsManyConnectionsAsItAllows(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	for role, c := range map[string]struct{ limit, parameters, want string }{
+		"free":    {"-1", "", "8"},
+		"bounded": {"-1", "&pool_max_conns=5", "3"},
+		"refused": {"3", "", ""},
+	} {
+		t.Run(role, func(t *testing.T) {
+			server.Query("DROP TABLE IF EXISTS limits; CREATE ROLE " + role + " LOGIN CONNECTION LIMIT " + c.limit + "; GRANT ALL ON SCHEMA public TO " + role)
+			expectExact(t, openPostgres(t, testserver.PostgresURL(role, far(t, server.Address).Address)+c.parameters))
+			if c.want != "" {
+				server.Await(c.want, "SELECT count(*) FROM pg_stat_activity WHERE usename = '"+role+"'")
+			}
+		})
+	}
+}
+
+func TestRefundsOutlastABacklog(t *testing.T) {
+	const keys = 1000
+	server := testserver.StartRedis(t)
+	relay := testserver.StartRelay(t, server.Address)
+	s := openRedis(t, relay.Address, time.Second)
+	refunds := make([]*store.Op, keys)
+	inParallel(keys, func(key int) {
+		var result store.Result
+		if err := s.Do(takeOf(key), &result); err != nil {
+			t.Error(err)
+		}
+		refunds[key] = takeOf(key)
+		refunds[key].Kind, refunds[key].Amount, refunds[key].Receipt = store.Settle, -1, result.Receipt()
+	})
+
+	relay.Throttle(20_000) // under 200 refunds a second on a connection
+	var late atomic.Int64
+	inParallel(keys, func(key int) {
+		if errors.Is(s.Do(refunds[key], new(store.Result)), shared.ErrBusy) {
+			late.Add(1)
+		}
+	})
+	if late.Load() == 0 {
+		t.Error("there was no backlog")
+	}
+	server.Await("[]", "keys", "srl:v1:z:log:*")
+}
