@@ -5,7 +5,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-	"unsafe"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -23,9 +22,6 @@ const (
 	// evictionSample refusals compete for each place that is needed.
 	evictionSample = 8
 
-	// mapEntryBytes is a key and a pointer, in a map that has just doubled.
-	mapEntryBytes = 56
-
 	sweepPause = 10 * time.Second
 	sweepStep  = 1024 // refusals under one hold of the lock
 )
@@ -42,31 +38,14 @@ type refusals struct {
 
 	// changes counts this node's changes to keys, which share the counters.
 	changes [1024]uint32
-}
-
-// refusal is what the store said. Only its three ends change, under the lock.
-type refusal struct {
-	limits   *store.Limits
-	cost     int64
-	learned  int64
-	statuses []algorithms.Status
-	banLeft  int64
-	cause    int8
-
-	freshEnds, waitEnds, banEnds int64
-}
-
-func (r *refusal) ends() int64 { return max(r.freshEnds, r.waitEnds, r.banEnds) }
-
-func (r *refusal) bytes() int64 {
-	return mapEntryBytes + int64(unsafe.Sizeof(*r)) + int64(cap(r.statuses))*int64(unsafe.Sizeof(r.statuses[0]))
+	resets  uint32
 }
 
 // memo is how things stood when a question went to the store.
 type memo struct {
-	asked   int64
-	changes uint32
-	known   *refusal
+	asked           int64
+	changes, resets uint32
+	known           *refusal
 }
 
 func (rs *refusals) changesOf(key store.Key) *uint32 {
@@ -80,7 +59,7 @@ func (rs *refusals) memo(key store.Key, now int64) memo {
 }
 
 func (rs *refusals) memoLocked(key store.Key, now int64) memo {
-	return memo{asked: now, changes: *rs.changesOf(key), known: rs.byKey[key]}
+	return memo{asked: now, changes: *rs.changesOf(key), resets: rs.resets, known: rs.byKey[key]}
 }
 
 // recall refuses t if the store has just refused the very same question. Another
@@ -109,11 +88,13 @@ func (rs *refusals) uphold(t *Ticket, now int64) (refused bool) {
 	switch {
 	case r == nil:
 		return false
-	case now < r.waitEnds && t.op.Cost >= r.cost && limits.NoBans == r.limits.NoBans && slices.Equal(limits.Windows, r.limits.Windows):
+	case r.covers(limits, t.op.Cost, now):
 		r.repeat(t, now)
 	case now < r.banEnds && !limits.NoBans:
 		t.Verdict, t.cause, t.Statuses = Refused, 0, make([]algorithms.Status, len(limits.Windows))
 		t.showBan(r.learned+r.banLeft, now)
+	case r.earlier.covers(limits, t.op.Cost, now):
+		r.earlier.repeat(t, now)
 	default:
 		return false
 	}
@@ -123,20 +104,6 @@ func (rs *refusals) uphold(t *Ticket, now int64) (refused bool) {
 		}
 	}
 	return true
-}
-
-func (r *refusal) repeat(t *Ticket, now int64) {
-	age := max(0, now-r.learned)
-	t.Verdict, t.cause, t.BanLeft, t.Statuses = Refused, r.cause, max(0, r.banLeft-age), t.Statuses[:0]
-	for _, status := range r.statuses {
-		if status.Reset > 0 {
-			status.Reset = max(1, status.Reset-age)
-		}
-		if status.Wait != algorithms.Never {
-			status.Wait = max(0, status.Wait-age)
-		}
-		t.Statuses = append(t.Statuses, status)
-	}
 }
 
 // remember keeps the refusal or ban that t got from the store.
@@ -165,12 +132,12 @@ func (rs *refusals) add(key store.Key, r *refusal, m memo, maxBytes int64) {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	if *rs.changesOf(key) != m.changes {
-		// A refund may have overtaken the refusal, but none lifts a ban.
-		r.freshEnds, r.waitEnds = 0, 0
+		r.freshEnds = 0 // a refund may have overtaken the refusal
 	}
-	if r.ends() <= r.learned {
+	if rs.resets != m.resets || r.ends() <= r.learned {
 		return
 	}
+	r.keepCheapest(rs.byKey[key])
 	rs.remove(key)
 	if rs.byKey == nil {
 		rs.byKey = map[store.Key]*refusal{}
@@ -230,11 +197,15 @@ func (rs *refusals) changed(op *store.Op, done bool) {
 	defer rs.mu.Unlock()
 	*rs.changesOf(op.Key)++
 	switch r := rs.byKey[op.Key]; {
-	case r == nil:
 	case op.Kind == store.Reset:
+		rs.resets++
 		rs.remove(op.Key)
+	case r == nil:
 	case op.Amount < 0 && done:
 		r.freshEnds, r.waitEnds = 0, 0
+		if r.earlier != nil {
+			r.earlier.waitEnds = 0
+		}
 	default:
 		r.freshEnds = 0
 	}

@@ -62,6 +62,19 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			expect(o.T, o.ask(1, o.withLimit(3)), Allowed, 0)
 			expect(o.T, o.ask(2, o.withLimit(9)), Allowed, 0)
 		}},
+		"asking for more does not have it forgotten": {Config{}, func(o *outage) {
+			o.take(1)
+			expect(o.T, o.ask(2, o.limits), Refused, 55_000)
+			expect(o.T, o.ask(3, o.limits), Refused, algorithms.Never)
+			o.begin()
+			expect(o.T, o.take(1), Refused, 50_000)
+		}},
+		"nor does a ban that could not be stored": {Config{Ban: hour}, func(o *outage) {
+			o.server.Do("acl", "setuser", "default", "-set", "-setrange")
+			expect(o.T, o.take(1), Refused, 55_000)
+			o.begin()
+			expect(o.T, o.take(1), Refused, 50_000)
+		}},
 		"a ban holds for any rates, unless the zone has no bans any more": {Config{Ban: hour}, func(o *outage) {
 			expect(o.T, o.take(1), Refused, hour)
 			o.begin()
