@@ -227,17 +227,25 @@ func TestANodeThatStallsDoesNotBlameItsStore(t *testing.T) {
 		awaitSharedCounting(n, n)
 
 		// The node stops between its question and the store's answer.
-		relay.SetRoundTrip(timeout / 8)
+		relay.SetRoundTrip(timeout / 16)
 		asked := relay.Requests()
 		statuses := make(chan map[int]int)
 		go func() {
 			statuses <- inParallel(20, 20, func(int) reply { return n.get("/deny", "X-Key", "stalled") })
 		}()
 		n.await("the question", func() bool { return relay.Requests() > asked })
-		n.Freeze()
-		time.Sleep(timeout + timeout/2)
+		stall := func() {
+			n.Freeze()
+			time.Sleep(timeout + timeout/4)
+			n.Thaw()
+		}
+		stall()
+		if s.postgres != nil {
+			// It has hung up by now, so the node runs the batch again on a new connection.
+			s.postgres.Await("t", "SELECT count(*) > 0 FROM pg_stat_activity WHERE state = 'idle in transaction'")
+			stall()
+		}
 		relay.SetRoundTrip(0)
-		n.Thaw()
 
 		if got, want := <-statuses, map[int]int{200: 2, 429: 18}; !maps.Equal(got, want) {
 			t.Errorf("got %v; want %v", got, want)

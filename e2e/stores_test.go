@@ -15,9 +15,10 @@ import (
 // server is a running store.
 type server struct {
 	*testserver.Process
-	address string
-	line    func(address string) string // opens the store's block in a Caddyfile
-	dump    func() string               // all that it holds
+	postgres *testserver.Postgres // nil for another store
+	address  string
+	line     func(address string) string // opens the store's block in a Caddyfile
+	dump     func() string               // all that it holds
 }
 
 // patient keeps a busy machine from turning into a store outage.
@@ -53,7 +54,7 @@ func redisServer(nodes ...*testserver.Redis) *server {
 
 func postgresServer(p *testserver.Postgres) *server {
 	return &server{
-		Process: p.Process, address: p.Address,
+		Process: p.Process, postgres: p, address: p.Address,
 		line: func(address string) string { return "postgres " + testserver.PostgresURL("postgres", address) + " {" },
 		dump: func() string {
 			return p.Query("SELECT string_agg(key || encode(state, 'escape'), '') FROM sliding_ratelimit")

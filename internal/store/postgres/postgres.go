@@ -7,7 +7,6 @@ package postgres
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -30,6 +29,14 @@ const (
 	// upkeep have one more each.
 	maxConnections   = 8
 	otherConnections = 2
+
+	// crampedFor is how long a node keeps to fewer connections after it was refused one.
+	crampedFor = 10 * time.Minute
+
+	// A connection that is refused tries again so many times, this far apart, while
+	// the main lane gives up its spares.
+	crampedTries = 4
+	crampedPause = 25 * time.Millisecond
 )
 
 // New returns a store that connects on first use.
@@ -42,10 +49,23 @@ type backend struct {
 	sql         statements
 	schemaReady atomic.Bool
 	upkeep      *upkeep
+
+	mostConnections int          // of the main lane
+	open            atomic.Int64 // its connections now
+	cramped         atomic.Pointer[cramp]
+}
+
+// cramp is how many connections the main lane may have, until when.
+type cramp struct {
+	connections int
+	until       time.Time
 }
 
 func open(o Options, advise func(message string)) *backend {
-	b := &backend{Options: o, sql: newStatements(&o)}
+	b := &backend{Options: o, sql: newStatements(&o), mostConnections: maxConnections}
+	if strings.Contains(o.Pool.ConnString(), "pool_max_conns") {
+		b.mostConnections = max(1, min(int(o.Pool.MaxConns)-otherConnections, maxConnections))
+	}
 	b.upkeep = startUpkeep(b, advise)
 	return b
 }
@@ -61,13 +81,13 @@ func (*backend) LocksKeys() bool { return true }
 
 // Connections implements shared.Backend.
 func (b *backend) Connections(lane string) int {
-	switch {
-	case lane == contendedLane:
+	if lane == contendedLane {
 		return 1
-	case strings.Contains(b.Pool.ConnString(), "pool_max_conns"):
-		return max(1, min(int(b.Pool.MaxConns)-otherConnections, maxConnections))
 	}
-	return maxConnections
+	if c := b.cramped.Load(); c != nil && time.Now().Before(c.until) {
+		return c.connections
+	}
+	return b.mostConnections
 }
 
 // Connect implements shared.Backend.
@@ -77,11 +97,15 @@ func (b *backend) Connect(ctx context.Context, lane string) (shared.Conn, error)
 		return nil, err
 	}
 	c := &conn{backend: b, db: db, lane: lane}
+	if lane == mainLane {
+		b.open.Add(1)
+	}
 	// The name may lead to another database by now, and connecting has the time to make a table.
 	if err := b.ensureSchema(ctx, db); err != nil {
 		c.Close()
 		return nil, err
 	}
+	c.prepare(ctx)
 	return c, nil
 }
 
@@ -93,66 +117,18 @@ func (b *backend) connect(ctx context.Context) (*pgx.Conn, error) {
 	if severalHosts && config.ConnectTimeout == 0 {
 		config.ConnectTimeout = max(2*b.Timeout, 2*time.Second) // or a frozen host would hide the next
 	}
-	return pgx.ConnectConfig(ctx, config)
+	for try := 1; ; try++ {
+		db, err := pgx.ConnectConfig(ctx, config)
+		open := int(b.open.Load())
+		if !hasCode(err, tooManyConnections) || open == 0 || try == crampedTries {
+			return db, err
+		}
+		if try == 1 {
+			b.cramped.Store(&cramp{max(1, open-otherConnections), time.Now().Add(crampedFor)})
+		}
+		time.Sleep(crampedPause)
+	}
 }
 
 // Close implements shared.Backend.
 func (b *backend) Close() { b.upkeep.stop() }
-
-// conn runs batches on one connection.
-type conn struct {
-	*backend
-	db   *pgx.Conn
-	lane string
-}
-
-// Run implements shared.Conn. The contended lane waits its turn for rows, but only
-// briefly: then it serves whichever have come free, and queues the rest again.
-func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
-	var err error
-	if !c.schemaReady.Load() {
-		err = c.ensureSchema(ctx, c.db)
-	}
-	if err == nil && c.lane == contendedLane {
-		err = c.transact(ctx, calls, c.sql.lockAll)
-	}
-	if err == nil && c.lane == mainLane || hasCode(err, lockTimeout) {
-		err = c.transact(ctx, calls, c.sql.lockFree)
-	}
-
-	_, inDoubt := errors.AsType[commitError](err)
-	usable = !c.db.IsClosed() && !hasCode(err, readOnly, notSupported)
-	switch {
-	case err == nil:
-	case hasCode(err, lockTimeout):
-		shared.SetErr(calls, errContended)
-	case !usable && (!inDoubt || hasCode(err, idleInTransaction)):
-		shared.SetErr(calls, &shared.Retry{Cause: err, Lane: c.lane})
-	default:
-		c.schemaReady.Store(false) // the table may be what went wrong
-		shared.SetErr(calls, err)
-	}
-	return usable
-}
-
-// Close implements shared.Conn.
-func (c *conn) Close() { hangUp(c.db) }
-
-func hangUp(db *pgx.Conn) {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
-	_ = db.Close(ctx) // nobody is left to tell
-}
-
-// The SQLSTATEs that the store acts on. A standby gives one of the first two.
-const (
-	readOnly          = "25006"
-	notSupported      = "0A000"
-	idleInTransaction = "25P03"
-	lockTimeout       = "55P03"
-)
-
-func hasCode(err error, codes ...string) bool {
-	pgErr, ok := errors.AsType[*pgconn.PgError](err)
-	return ok && slices.Contains(codes, pgErr.Code)
-}

@@ -19,6 +19,8 @@ const rowsAWrite = 128
 
 var errContended = &shared.Retry{Cause: errors.New("another transaction holds the key's row"), Lane: contendedLane}
 
+var errStalled = errors.New("the server hung up while the node was stalled")
+
 // commitError is a failure after the commit was sent, which may thus have happened.
 type commitError struct{ error }
 
@@ -54,9 +56,7 @@ func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locki
 	if err == nil {
 		err = c.commit(ctx, c.apply(rows, clock), began)
 	}
-	if c.db.PgConn().TxStatus() == 'E' {
-		_, _ = c.db.Exec(ctx, "ROLLBACK") // failing that, the connection is closed
-	}
+	c.rollBackFailure(ctx)
 	if err != nil {
 		return err
 	}
@@ -64,6 +64,28 @@ func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locki
 		shared.SetErr(r.calls, r.err)
 	}
 	return nil
+}
+
+func (c *conn) rollBackFailure(ctx context.Context) {
+	if c.db.PgConn().TxStatus() == 'E' {
+		_, _ = c.db.Exec(ctx, "ROLLBACK") // failing that, the connection is closed
+	}
+}
+
+// prepare runs every statement on no keys, or pgx would spend two more round trips
+// of the first batch on preparing them. A batch meets any error again, and reports it.
+func (c *conn) prepare(ctx context.Context) {
+	var trip pgx.Batch
+	trip.Queue(begin)
+	trip.Queue(c.sql.settings)
+	for _, statement := range []string{c.sql.lockFree.insert, c.sql.lockFree.read, c.sql.lockAll.insert, c.sql.lockAll.read, c.sql.remove} {
+		trip.Queue(statement, []string{})
+	}
+	trip.Queue(c.sql.write, []string{}, []int64{}, [][]byte{})
+	trip.Queue(readClock)
+	trip.Queue("COMMIT")
+	_ = c.db.SendBatch(ctx, &trip).Close()
+	c.rollBackFailure(ctx)
 }
 
 // lock begins the transaction, and reads the clock only once it has the locks.
@@ -127,15 +149,14 @@ func (r *row) apply(clock int64) (l *ledger.Ledger, changed bool) {
 // commit ends the transaction that began at the given time.
 func (c *conn) commit(ctx context.Context, changes changes, began time.Time) error {
 	if !changes.needed {
-		_, err := c.db.Exec(ctx, "ROLLBACK") // also drops the rows made only to be locked
-		return err
+		// This also drops the rows made only to be locked. If it fails, the answers still stand.
+		_, _ = c.db.Exec(ctx, "ROLLBACK")
+		return nil
 	}
 	// The server hangs up on a node that stalls while it holds rows. Finding that
 	// out before the commit is sent leaves no doubt that the batch can run again.
-	if time.Since(began) > c.Timeout*3/4 {
-		if err := c.db.Ping(ctx); err != nil {
-			return err
-		}
+	if time.Since(began) > c.Timeout*3/4 && c.db.Ping(ctx) != nil {
+		return errStalled
 	}
 
 	var trip pgx.Batch

@@ -140,7 +140,7 @@ func (c *cluster) readSlots(ctx context.Context, address string) ([]goredis.Clus
 	}
 	client := goredis.NewClient(options)
 	defer func() { _ = client.Close() }()
-	ranges, err := client.ClusterSlots(ctx).Result()
+	ranges, err := client.ClusterSlots(ctx).Result() //nolint:staticcheck // Redis 6.2 lacks its successor
 	if err == nil && len(ranges) == 0 {
 		return nil, errors.New(address + " knows of no slots")
 	}

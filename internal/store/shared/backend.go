@@ -73,6 +73,9 @@ type Retry struct {
 
 	// Visit says that the key is on its way to that lane, and is not routed there yet.
 	Visit bool
+
+	// Stalled says that the server hung up because the node was too slow.
+	Stalled bool
 }
 
 func (r *Retry) Error() string { return r.Cause.Error() }

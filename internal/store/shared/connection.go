@@ -69,6 +69,13 @@ func (l *lane) wantedConnections() int {
 	return flights
 }
 
+// hasSurplus reports whether a connection should go. Some more than are wanted
+// may stay, or a round trip that wavers would keep opening and closing them.
+func (l *lane) hasSurplus() bool {
+	made := len(l.connections) - l.count(dialing)
+	return made > 1 && (made > l.backend.Connections(l.name) || made > 2*l.wantedConnections())
+}
+
 // dialSpares connects ahead of need, so that no batch waits for a handshake.
 func (l *lane) dialSpares() {
 	for missing := l.wantedConnections() - len(l.connections); missing > 0 && time.Now().After(l.noSparesUntil); missing-- {
@@ -115,9 +122,8 @@ func (l *lane) dialed(c *connection, err error) {
 	case l.count(idle)+l.count(flying) >= l.wantedConnections():
 		l.drop(c, nil) // a later attempt came first
 	default:
-		l.handshake = l.clock.now() - c.since
 		if l.reconnectBy > c.since {
-			l.excuse(min(l.handshake, l.reconnectBy-c.since))
+			l.excuse(min(l.clock.now(), l.reconnectBy) - c.since)
 		}
 		c.state, l.probesFrom, l.reconnectBy = idle, 0, 0
 		l.dispatch()

@@ -104,7 +104,7 @@ func (l *lane) land(ctx context.Context, c *connection, usable bool) (finished [
 	default:
 		l.drop(c, nil)
 		if len(again) > 0 && !l.connected() {
-			l.reconnectBy = l.clock.now() + 2*l.handshake
+			l.reconnectBy = l.clock.now() + handshakeTrips*l.pace.trip
 		}
 	}
 
@@ -140,9 +140,12 @@ func (l *lane) retryIn(c *connection, call *Call, usable bool) (lane string, ok 
 		return "", false
 	}
 	// A connection that is younger than the call shows what the next would do.
-	hopeless := !usable && retry.Lane == l.name && c.number > call.dials
+	hopeless := !usable && !retry.Stalled && retry.Lane == l.name && c.number > call.dials
 	if hopeless || call.retries == maxRetries {
 		call.Err = retry.Cause
+		if retry.Stalled {
+			call.Err = ErrBusy
+		}
 		return "", false
 	}
 	call.retries++
@@ -160,7 +163,7 @@ func (l *lane) rest(c *connection) {
 
 func (s *session) requeue(byLane map[string][]*Call) {
 	for name, calls := range byLane {
-		if s.Store.session != s {
+		if s.ended {
 			for _, call := range calls {
 				call.release(ErrDown) // the session ended once their connection was dropped
 			}

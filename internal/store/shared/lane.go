@@ -32,9 +32,9 @@ type lane struct {
 	// probesFrom is when the timeouts of probes begin, until a first connection is made.
 	probesFrom time.Duration
 
-	// handshake is how long the last connection took to make. Callers wait for its
-	// replacement until reconnectBy, if the server was only tidying up.
-	handshake, reconnectBy time.Duration
+	// reconnectBy is how long callers wait for a new connection, beyond their timeout,
+	// when the server has only closed an idle one.
+	reconnectBy time.Duration
 
 	// noSparesUntil is when a server that has refused one more connection is asked again.
 	noSparesUntil time.Time
@@ -44,7 +44,7 @@ type lane struct {
 }
 
 func newLane(s *session, name string) *lane {
-	return &lane{session: s, name: name, pace: newPace(s.Timeout), due: never, crowded: -1, probesFrom: s.clock.now() + firstConnection}
+	return &lane{session: s, name: name, pace: newPace(s.Timeout, s.backend.LocksKeys()), due: never, crowded: -1, probesFrom: s.clock.now() + firstConnection}
 }
 
 func (l *lane) submit(c *Call) {
@@ -166,6 +166,8 @@ func (l *lane) beat(now time.Duration) {
 		switch {
 		case c.state == dialing && now-c.since >= l.connectTimeout():
 			l.failedToConnect(c, l.errConnectTimeout())
+		case c.state == idle && l.hasSurplus():
+			l.drop(c, nil)
 		case c.state == flying && now-c.since >= l.Timeout:
 			l.giveUpOn(c)
 		}
@@ -212,5 +214,5 @@ func (l *lane) hangUp(cause error) {
 			l.drop(c, cause)
 		}
 	}
-	l.pace = newPace(l.Timeout)
+	l.pace = newPace(l.Timeout, l.backend.LocksKeys())
 }

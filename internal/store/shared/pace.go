@@ -20,6 +20,12 @@ const (
 	// batches save more than waiting for them costs.
 	leastGap = time.Millisecond
 
+	// leastLockingGap is the same for a database, whose connections are few and dear.
+	leastLockingGap = 4 * time.Millisecond
+
+	// handshakeTrips is more round trips than a connection takes to make.
+	handshakeTrips = 10
+
 	// fullBatch calls are worth sending while a near server works on the batch
 	// before, so that the node and the server do not wait for each other in turn.
 	fullBatch = 16
@@ -29,7 +35,7 @@ const (
 // calls it answers in good time. As in TCP Vegas, the time that a batch takes
 // beyond a bare round trip is the server's work.
 type pace struct {
-	timeout time.Duration
+	timeout, gap time.Duration
 
 	// window is how many calls may be in flight.
 	window int
@@ -46,7 +52,13 @@ type pace struct {
 	samples        int
 }
 
-func newPace(timeout time.Duration) pace { return pace{timeout: timeout, leastRoom: firstBatch} }
+func newPace(timeout time.Duration, locksKeys bool) pace {
+	p := pace{timeout: timeout, gap: leastGap, leastRoom: firstBatch}
+	if locksKeys {
+		p.gap = leastLockingGap
+	}
+	return p
+}
 
 // slack is the part of the timeout that is left for queueing and work.
 func (p *pace) slack() time.Duration { return max(0, p.timeout-p.trip) }
@@ -59,8 +71,13 @@ func (p *pace) longestBatch() time.Duration { return p.trip + p.slack()/3 }
 // included. It took so long by the wall clock, and so long by the calm one.
 func (p *pace) answered(load int, took, calmTook time.Duration) {
 	p.busy = p.busy || load >= fullBatch
-	if load <= fewCalls {
+	switch stalled := took > calmTook+longestBeat; {
+	case load <= fewCalls && !stalled:
 		p.measure(took)
+	case p.samples > 0:
+		p.trip = min(p.trip, took)
+	case load <= fewCalls:
+		p.trip = calmTook // too little, but better than the node's own delay
 	}
 	// Aiming below the longest leaves room for jitter.
 	aim, work := p.slack()/4, max(calmTook-p.trip, 1)
@@ -96,5 +113,5 @@ func (p *pace) flights(most int) int {
 	if p.samples < tripSamples/4 && p.trip < p.timeout/16 {
 		return 1
 	}
-	return max(1, min(int(p.trip/leastGap), most))
+	return max(1, min(int(p.trip/p.gap), most))
 }

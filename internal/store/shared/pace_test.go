@@ -15,7 +15,7 @@ func (p *pace) see(times, load int, took time.Duration) {
 }
 
 func TestTheWindowIsWhatTheStoreAnswersInAQuarterOfTheSlack(t *testing.T) {
-	p := newPace(250 * ms)
+	p := newPace(250*ms, false)
 	expect := func(when string, inFlight, want int) {
 		t.Helper()
 		if got := p.room(inFlight); got != want {
@@ -40,7 +40,7 @@ func TestTheWindowIsWhatTheStoreAnswersInAQuarterOfTheSlack(t *testing.T) {
 }
 
 func TestOnlyAFarStoreGetsSeveralBatchesInFlight(t *testing.T) {
-	p := newPace(250 * ms)
+	p := newPace(250*ms, false)
 	for i, step := range []struct {
 		times, load int
 		took        time.Duration
@@ -58,9 +58,24 @@ func TestOnlyAFarStoreGetsSeveralBatchesInFlight(t *testing.T) {
 			t.Errorf("step %d: %d flights; want %d", i, p.flights(8), step.want)
 		}
 	}
-	far := newPace(250 * ms)
+	far := newPace(250*ms, false)
 	if far.see(1, 1, 130*ms); far.flights(8) != 8 {
 		t.Error("a store that is far away for its timeout must be known at once")
+	}
+}
+
+func TestANodesOwnDelayIsNotTakenForDistance(t *testing.T) {
+	p := newPace(250*ms, false)
+	p.answered(1, 300*ms, 6*ms)
+	if p.trip != 6*ms {
+		t.Errorf("after a stall in the first batch, the trip is %s", p.trip)
+	}
+	p.see(1, 1, ms)
+	for range 3 * tripSamples {
+		p.answered(1, 300*ms, 6*ms)
+	}
+	if p.trip != ms {
+		t.Errorf("after many stalls, the trip is %s", p.trip)
 	}
 }
 

@@ -157,7 +157,7 @@ func (s *Store) probeAll(shard string, zones []Zone, key store.Key) map[Zone]err
 	var probes sync.WaitGroup
 	for _, zone := range zones {
 		probes.Go(func() {
-			if err := s.probe(zone, key); err != nil {
+			if err := s.probe(zone, key); err != nil && !errors.Is(err, ErrBusy) {
 				mu.Lock()
 				defer mu.Unlock()
 				failed[zone] = err

@@ -14,6 +14,7 @@ type session struct {
 	clock   calmClock
 	stirred sync.Cond // there is work, or the store is closed
 	dials   int       // how many connections have been begun
+	ended   bool
 	workers sync.WaitGroup
 }
 
@@ -80,7 +81,7 @@ func (s *session) end() {
 			l.drop(l.connections[0], ErrDown)
 		}
 	}
-	s.Store.session = nil
+	s.session, s.ended = nil, true
 }
 
 func (s *session) beat() {

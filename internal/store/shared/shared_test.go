@@ -27,12 +27,12 @@ func openRedis(t *testing.T, address string, timeout time.Duration) *shared.Stor
 	return closing(t, redis.New(redis.Options{Addresses: []string{address}, Prefix: "srl", Timeout: timeout}))
 }
 
-func openPostgres(t *testing.T, url string) *shared.Store {
+func openPostgres(t *testing.T, url string, timeout time.Duration) *shared.Store {
 	config, err := postgres.ParseURL(url)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return closing(t, postgres.New(postgres.Options{Pool: config, Table: []string{"limits"}, Timeout: time.Minute}))
+	return closing(t, postgres.New(postgres.Options{Pool: config, Table: []string{"limits"}, Timeout: timeout}))
 }
 
 func takeOf(key int) *store.Op {
@@ -68,7 +68,7 @@ func expectExact(t *testing.T, s *shared.Store) {
 
 func far(t *testing.T, address string) *testserver.Relay {
 	relay := testserver.StartRelay(t, address)
-	relay.SetRoundTrip(10 * time.Millisecond)
+	relay.SetRoundTrip(16 * time.Millisecond)
 	return relay
 }
 
@@ -98,15 +98,34 @@ func TestAFarPostgresGetsAsManyConnectionsAsItAllows(t *testing.T) {
 		"free":    {"-1", "", "8"},
 		"bounded": {"-1", "&pool_max_conns=5", "3"},
 		"refused": {"3", "", ""},
+		"filled":  {"8", "", ""},
 	} {
 		t.Run(role, func(t *testing.T) {
 			server.Query("DROP TABLE IF EXISTS limits; CREATE ROLE " + role + " LOGIN CONNECTION LIMIT " + c.limit + "; GRANT ALL ON SCHEMA public TO " + role)
-			expectExact(t, openPostgres(t, testserver.PostgresURL(role, far(t, server.Address).Address)+c.parameters))
+			s := openPostgres(t, testserver.PostgresURL(role, far(t, server.Address).Address)+c.parameters, time.Minute)
+			expectExact(t, s)
 			if c.want != "" {
 				server.Await(c.want, "SELECT count(*) FROM pg_stat_activity WHERE usename = '"+role+"'")
 			}
+
+			// The lane that waits for a held row must still get its connection.
+			var holder sync.WaitGroup
+			holder.Go(func() { server.Query("BEGIN; UPDATE limits SET expires = expires; SELECT pg_sleep(1); COMMIT") })
+			server.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
+			if err := s.Do(takeOf(1), new(store.Result)); err != nil {
+				t.Error(err)
+			}
+			holder.Wait()
 		})
 	}
+}
+
+func TestAFarPostgresTakesTwoRoundTripsFromItsFirstBatch(t *testing.T) {
+	t.Parallel()
+	relay := testserver.StartRelay(t, testserver.StartPostgres(t).Address)
+	relay.SetRoundTrip(200 * time.Millisecond)
+	s := openPostgres(t, testserver.PostgresURL("postgres", relay.Address)+"&pool_max_conns=3", 750*time.Millisecond)
+	testserver.Eventually(t, "a decision within four round trips", func() error { return s.Do(takeOf(1), new(store.Result)) })
 }
 
 func TestRefundsOutlastABacklog(t *testing.T) {
