@@ -25,8 +25,11 @@ local SECTION, SECTION_BYTES = '<I5I6I6I6I6I6I4I4I4B', 48
 local HEAD_AND_SECTION, FIRST_SLOT = '<BI4I6I6I6HI5I6I6I6I6I6I4I4I4B', HEAD_BYTES + SECTION_BYTES
 local MOST_SUM_BYTES = 6
 
--- The first read has room for a short log. Its end is text, to spare Redis the conversion.
-local FRONT_BYTES, FRONT_END = 160, '159'
+-- Offsets go to Redis as text, since it is slow to make text of a number itself.
+local format = string.format
+
+-- The first read has room for a short log, and for the oldest entries of most others.
+local FRONT_BYTES, FRONT_END = 512, '511'
 local SLOTS_A_READ = 16
 
 -- Copying this many bytes takes as long as packing one entry anew.
@@ -34,6 +37,14 @@ local BYTES_LIKE_AN_ENTRY = 128
 
 local function read(key)
   return call('GETRANGE', key, '0', FRONT_END) or '' -- Kvrocks gives nil for a missing key
+end
+
+-- Returns the key's bytes from one offset up to another.
+local function read_more(key, front, from, to)
+  if to <= #front or #front < FRONT_BYTES then
+    return front:sub(from + 1, to)
+  end
+  return call('GETRANGE', key, format('%d', from), format('%d', to - 1)) or ''
 end
 
 local function bytes_for(n)
@@ -110,15 +121,16 @@ local function usual_take(key, front, op)
 
   -- Drop the entries that have expired.
   if oldest <= now - size then
-    local chunk, at = front, FIRST_SLOT + (expired + 1) * shape.width + 1
-    if #front == FRONT_BYTES then
-      chunk, at = call('GETRANGE', key, at - 1, at - 2 + SLOTS_A_READ * shape.width), 1
+    local second_slot = FIRST_SLOT + (expired + 1) * shape.width
+    local chunk, at = front, second_slot + 1
+    if second_slot + shape.width > #front then
+      chunk, at = read_more(key, front, second_slot, second_slot + SLOTS_A_READ * shape.width), 1
     end
     repeat
       expired, count = expired + 1, count - 1
       if count == 0 then
         oldest, used = newest, amount
-      elseif at > #chunk then
+      elseif at + shape.width - 1 > #chunk then
         return
       else
         local time, before
@@ -147,6 +159,7 @@ local function usual_take(key, front, op)
   end
   amount, used = amount + charged, used + charged
 
+  -- Write the slot and the head in place, or the whole key if its slots have run out.
   local first_slot = FIRST_SLOT + expired * shape.width
   local new_slot = first_slot + count * shape.width - #slot
   local moves = not stays_in_place(expired, count, slots)
@@ -159,12 +172,12 @@ local function usual_take(key, front, op)
   local head = encode(HEAD_AND_SECTION, MARK, generation, now, banned_until, expires_at, 1,
     size, newest, amount, oldest, used, running, expired, count, slots, sum_bytes)
   if moves then
-    local kept = new_slot <= #front and front:sub(first_slot + 1, new_slot) or call('GETRANGE', key, first_slot, new_slot - 1)
+    local kept = read_more(key, front, first_slot, new_slot)
     call('SET', key, head .. kept .. slot .. string.rep('\0', (slots - count) * shape.width), 'PX', expires_at - clock)
     repacked = repacked + #kept / BYTES_LIKE_AN_ENTRY
   else
     if slot ~= '' then
-      call('SETRANGE', key, new_slot, slot)
+      call('SETRANGE', key, format('%d', new_slot), slot)
     end
     call('SETRANGE', key, '0', head)
   end

@@ -9,7 +9,8 @@
 -- Lua's stack has room for the numbers of this many slots.
 local SLOTS_A_PACK = 1024
 
-local name
+-- The key at hand, and its first bytes.
+local name, front
 
 -- Returns the chunk, and the place in it of a stored slot that at least `slots`
 -- follow. If they are not there, it reads `ahead` slots.
@@ -17,7 +18,7 @@ local function locate(w, i, slots, ahead)
   local width = w.shape.width
   local offset = w.offset + (w.expired + i - 1) * width
   if offset < w.chunk_offset or offset + slots * width > w.chunk_offset + #w.chunk then
-    w.chunk, w.chunk_offset = call('GETRANGE', name, offset, offset + ahead * width - 1), offset
+    w.chunk, w.chunk_offset = read_more(name, front, offset, offset + ahead * width), offset
   end
   return w.chunk, offset - w.chunk_offset + 1
 end

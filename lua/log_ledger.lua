@@ -1,7 +1,7 @@
 -- A log's key, whatever it holds.
 
 local generation, now, banned_until, expires_at
-local front, stored_sections
+local stored_sections
 
 -- The tables of sections are used again for each key.
 local sections, section_count = {}, 0
@@ -38,7 +38,7 @@ local function load(key, stored)
   now = changed > clock and changed or clock
 
   local offset = HEAD_BYTES + stored_sections * SECTION_BYTES
-  local head = offset <= #front and front or call('GETRANGE', key, '0', offset - 1)
+  local head = offset <= #front and front or read_more(key, front, 0, offset)
   for s = 0, stored_sections - 1 do
     local w = add_section(decode(SECTION, head, HEAD_BYTES + s * SECTION_BYTES + 1))
     w.offset, offset = offset, offset + w.slots * w.shape.width
@@ -164,7 +164,7 @@ local function save(key)
   for s = 1, section_count do
     local w = sections[s]
     if w.tail ~= '' then
-      call('SETRANGE', key, w.offset + (w.expired + w.stored) * w.shape.width, w.tail)
+      call('SETRANGE', key, format('%d', w.offset + (w.expired + w.stored) * w.shape.width), w.tail)
       repacked = repacked + #w.tail / BYTES_LIKE_AN_ENTRY
     end
   end

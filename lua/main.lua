@@ -14,6 +14,14 @@ local function run(key, operations)
   return run_operations(key, stored, operations)
 end
 
+-- The usual list is takes of one rate, which charge what they cost.
+local function parse_list(packed)
+  local operations = parse(packed)
+  local op = operations[1]
+  operations.usual = #operations == 1 and #op == 1 and op.kind == TAKE and op.amount == op.cost
+  return operations
+end
+
 local function error_text(failure)
   return type(failure) == 'table' and failure.err or tostring(failure)
 end
@@ -22,13 +30,8 @@ local reply, parsed = { clock }, {}
 local keys, lists, byte, pcall = KEYS, ARGV[2], string.byte, pcall
 for k = 1, #keys do
   local list = byte(lists, k)
-  local operations = parsed[list]
-  if not operations then
-    operations = parse(ARGV[list])
-    local op = operations[1]
-    operations.usual = #operations == 1 and #op == 1 and op.kind == TAKE and op.amount == op.cost
-    parsed[list] = operations
-  end
+  local operations = parsed[list] or parse_list(ARGV[list])
+  parsed[list] = operations
   local ran, results = pcall(run, keys[k], operations)
   reply[k + 1] = ran and results or { error_text(results) }
   if repacked > MOST_REPACKED then

@@ -28,7 +28,7 @@ const (
 
 	// fullBatch calls are worth sending while a near server works on the batch
 	// before, so that the node and the server do not wait for each other in turn.
-	fullBatch = 16
+	fullBatch = 20
 )
 
 // pace is what a lane has learned of its server: how far away it is, and how many
