@@ -105,7 +105,7 @@ func TestTheDocumentedRightsAreEnough(t *testing.T) {
 			rights := documentedRights(t)
 			var nodes []*testserver.Redis
 			if cluster {
-				nodes, rights = testserver.StartCluster(t, 0), rights+" +cluster|slots +cluster|shards +asking"
+				nodes, rights = testserver.StartCluster(t, 0), rights+" +cluster|slots +asking"
 			} else {
 				nodes = append(nodes, testserver.StartRedis(t))
 			}
