@@ -85,13 +85,17 @@ func (s *Store) Check() {
 		}
 	}
 	go func() {
-		shards := s.backend().Shards()
+		backend := s.backendToProbe()
+		if backend == nil {
+			return
+		}
+		shards := backend.Shards()
 		if len(shards) == 0 && len(zones) > 0 {
 			// A Cluster's shards are known once it has been asked something.
 			if s.probe(zones[0], store.Key{}) != nil {
 				check(store.Key{})
 			}
-			shards = s.backend().Shards()
+			shards = backend.Shards()
 		}
 		for _, key := range shards {
 			check(key)

@@ -171,7 +171,7 @@ func (s *Store) probeAll(shard string, zones []Zone, key store.Key) map[Zone]err
 // keyOn returns a key of the shard. It keeps to the one that failed, which behind
 // a proxy leads to the same server, and in a Cluster to a gone master's successor.
 func (s *Store) keyOn(shard string, failed store.Key) store.Key {
-	if backend := s.backend(); backend.Route(failed) != shard {
+	if backend := s.backendToProbe(); backend != nil && backend.Route(failed) != shard {
 		if key, there := backend.Shards()[shard]; there {
 			return key
 		}
@@ -179,9 +179,13 @@ func (s *Store) keyOn(shard string, failed store.Key) store.Key {
 	return failed
 }
 
-func (s *Store) backend() Backend {
+// backendToProbe returns nil if the store is closed, since only a request may open it again.
+func (s *Store) backendToProbe() Backend {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.closed() {
+		return nil
+	}
 	return s.openSession().backend
 }
 

@@ -108,10 +108,13 @@ func (s *Store) call(op *store.Op, result *store.Result, probe bool) error {
 	return nil
 }
 
-// submit queues a call, unless its shard is down.
+// submit queues a call, unless its shard is down or it would probe a closed store.
 func (s *Store) submit(c *Call) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if c.Probe && s.closed() {
+		return false
+	}
 	session := s.openSession()
 	shard := session.backend.Route(c.Op.Key)
 	if !c.Probe && s.health.isDown(shard, ZoneOf(c.Op.Limits)) {
