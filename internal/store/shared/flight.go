@@ -98,7 +98,7 @@ func (l *lane) land(ctx context.Context, c *connection, usable bool) (finished [
 	case usable:
 		l.rest(c)
 		if answered {
-			l.pace.answered(f.load, time.Since(f.left), l.clock.now()-c.since)
+			l.pace.answered(len(f.calls), f.load, time.Since(f.left), l.clock.now()-c.since)
 			l.dialSpares()
 		}
 	default:

@@ -67,9 +67,9 @@ func (p *pace) slack() time.Duration { return max(0, p.timeout-p.trip) }
 // one and then travels in the next is still answered in time.
 func (p *pace) longestBatch() time.Duration { return p.trip + p.slack()/3 }
 
-// answered learns from a batch that left with load calls in flight, its own
-// included. It took so long by the wall clock, and so long by the calm one.
-func (p *pace) answered(load int, took, calmTook time.Duration) {
+// answered learns from a batch of own calls, which left with load calls in flight
+// in all. It took so long by the wall clock, and so long by the calm one.
+func (p *pace) answered(own, load int, took, calmTook time.Duration) {
 	p.busy = p.busy || load >= fullBatch
 	switch stalled := took > calmTook+longestBeat; {
 	case load <= fewCalls && !stalled:
@@ -79,14 +79,29 @@ func (p *pace) answered(load int, took, calmTook time.Duration) {
 	case load <= fewCalls:
 		p.trip = calmTook // too little, but better than the node's own delay
 	}
-	// Aiming below the longest leaves room for jitter.
-	aim, work := p.slack()/4, max(calmTook-p.trip, 1)
-	growth := float64(aim) / float64(work)
-	if growth < maxGrowth && load > fewCalls {
-		p.window, p.leastRoom = int(growth*float64(load)), fewCalls
-	} else {
-		p.window = max(p.window, int(min(growth, maxGrowth)*float64(load)))
+	// A near server takes turns among its connections, so a batch does not wait for
+	// those that left before it.
+	if p.trip < 2*p.gap {
+		load = own
 	}
+	// What the store can bear lies between what the two clocks say. A node that is
+	// always late would never see its window grow by the wall clock alone.
+	atMost := p.bearable(load, calmTook)
+	atLeast := max(p.bearable(load, took), min(atMost, load*3/2))
+	p.window = max(p.window, atLeast)
+	if atMost < maxGrowth*load && load > 1 {
+		p.leastRoom = fewCalls
+	}
+	if atMost < maxGrowth*load && load > fewCalls {
+		p.window = min(p.window, atMost)
+	}
+}
+
+// bearable returns how many calls the server answers in a quarter of the slack, if
+// load calls take so long. Aiming below the longest batch leaves room for jitter.
+func (p *pace) bearable(load int, took time.Duration) int {
+	growth := float64(p.slack()/4) / float64(max(took-p.trip, 1))
+	return int(min(growth, maxGrowth) * float64(load))
 }
 
 func (p *pace) timedOut() { p.window, p.leastRoom = 0, fewCalls }

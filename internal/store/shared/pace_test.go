@@ -10,7 +10,7 @@ const ms = time.Millisecond
 
 func (p *pace) see(times, load int, took time.Duration) {
 	for range times {
-		p.answered(load, took, took)
+		p.answered(load, load, took, took)
 	}
 }
 
@@ -33,10 +33,22 @@ func TestTheWindowIsWhatTheStoreAnswersInAQuarterOfTheSlack(t *testing.T) {
 	expect("with the window full", 2000, fewCalls)
 	p.see(1, 3, 200*ms)
 	expect("after a hiccup with next to no load", 0, 2000)
-	p.answered(2000, time.Second, 10*ms+60*ms)
+	p.answered(2000, 2000, time.Second, 10*ms+60*ms)
 	expect("after the node was slow", 0, 2000)
 	p.timedOut()
 	expect("after a timeout", 0, fewCalls)
+}
+
+func TestTheWindowGrowsOnlyByWhatTheStoreHasShown(t *testing.T) {
+	p := newPace(time.Second, false)
+	p.see(1, 1, 0)
+	p.see(1, 100, 250*ms)
+	if p.answered(33, 197, 100*ms, 100*ms); p.window != 82 {
+		t.Errorf("after a small batch beside a large one, the window is %d", p.window)
+	}
+	if p.answered(82, 82, 250*ms, 20*ms); p.window != 123 {
+		t.Errorf("after a batch on a node that was late, the window is %d", p.window)
+	}
 }
 
 func TestOnlyAFarStoreGetsSeveralBatchesInFlight(t *testing.T) {
@@ -66,13 +78,13 @@ func TestOnlyAFarStoreGetsSeveralBatchesInFlight(t *testing.T) {
 
 func TestANodesOwnDelayIsNotTakenForDistance(t *testing.T) {
 	p := newPace(250*ms, false)
-	p.answered(1, 300*ms, 6*ms)
+	p.answered(1, 1, 300*ms, 6*ms)
 	if p.trip != 6*ms {
 		t.Errorf("after a stall in the first batch, the trip is %s", p.trip)
 	}
 	p.see(1, 1, ms)
 	for range 3 * tripSamples {
-		p.answered(1, 300*ms, 6*ms)
+		p.answered(1, 1, 300*ms, 6*ms)
 	}
 	if p.trip != ms {
 		t.Errorf("after many stalls, the trip is %s", p.trip)
