@@ -33,7 +33,7 @@ func distanceSuite(s *session) {
 	var cases []*farCase
 	add := func(name, algorithm, store string, l load) {
 		start := func(name, binary string) {
-			c := &farCase{name: name, load: l, proxy: caddy(s, binary, handler(len(cases), 1_000_000, algorithm, store))()}
+			c := &farCase{name: name, load: l, proxy: caddyCase(s, binary, handler(len(cases), 1_000_000, algorithm, store))()}
 			w.run(name, c.address, l, 2*time.Second) // warms it up
 			cases = append(cases, c)
 		}

@@ -3,7 +3,7 @@
 //
 //	go run -C bench . [flags] [suite...]
 //
-// The suites are proxy, distance, memory, redis, postgres and replay; the default is all.
+// The suites are proxy, distance, handler, memory, redis, postgres and replay; the default is all.
 package main
 
 import (
@@ -37,11 +37,12 @@ func main() {
 	log.SetFlags(0)
 	flag.Parse()
 	suites := map[string]func(*session){
-		"proxy": proxySuite, "distance": distanceSuite, "memory": memorySuite, "redis": redisSuite, "postgres": postgresSuite, "replay": replaySuite,
+		"proxy": proxySuite, "distance": distanceSuite, "handler": handlerSuite, "memory": memorySuite,
+		"redis": redisSuite, "postgres": postgresSuite, "replay": replaySuite,
 	}
 	names := flag.Args()
 	if len(names) == 0 {
-		names = []string{"proxy", "distance", "memory", "redis", "postgres", "replay"}
+		names = []string{"proxy", "distance", "handler", "memory", "redis", "postgres", "replay"}
 	}
 
 	s := new(session)

@@ -50,7 +50,7 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 		}
 		for _, algorithm := range []string{"log", "counter"} {
 			start := func(binary string) func() *proxy {
-				return caddy(s, binary, handler(len(cases), limit, algorithm, options))
+				return caddyCase(s, binary, handler(len(cases), limit, algorithm, options))
 			}
 			rivals := slices.Clone(rivals)
 			if earlier != "" {
@@ -63,17 +63,17 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 		if *mholtPath == "" {
 			return nil
 		}
-		return add(name, l, caddy(s, *mholtPath, fmt.Sprintf(
+		return add(name, l, caddyCase(s, *mholtPath, fmt.Sprintf(
 			`{"handler": "rate_limit", "rate_limits": {"bench": {"key": "{http.request.header.X-Key}", "window": "1m", "max_events": %d}}}`, limit)), base)
 	}
 	// With deny, a store that fails shows as errors instead of as speed.
 	overRedis := fmt.Sprintf(`, "redis": {"addresses": [%q]}, "on_error": "deny"`, redis)
 	overPostgres := fmt.Sprintf(`, "postgres": {"url": %q}, "on_error": "deny"`, postgres)
-	textbook := caddy(s, binary, fmt.Sprintf(`{"handler": "baseline", "redis": %q}`, redis))
+	textbook := caddyCase(s, binary, fmt.Sprintf(`{"handler": "baseline", "redis": %q}`, redis))
 
-	bare := add("Bare Caddy", many, caddy(s, binary), nil)
+	bare := add("Bare Caddy", many, caddyCase(s, binary), nil)
 	ours("Memory, headers off", many, `, "headers": ["off"]`, bare, mholt("mholt/caddy-ratelimit", many, 1000, bare))
-	ours("Memory", many, "", bare, add("Only the five headers", many, caddy(s, binary, `{"handler": "baseline"}`), bare))
+	ours("Memory", many, "", bare, add("Only the five headers", many, caddyCase(s, binary, `{"handler": "baseline"}`), bare))
 	ours("Redis", many, overRedis, bare, add("Textbook Redis", many, textbook, bare))
 	ours("Redis, two windows", many, overRedis+`, "rates": [{"limit": 100000, "window": "1d"}]`, bare)
 	ours("PostgreSQL", many, overPostgres, bare)
@@ -83,7 +83,7 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	ours("Flood, Redis", flood, overRedis, bare, theirFlood)
 	ours("Flood, PostgreSQL", flood, overPostgres, bare, theirFlood)
 
-	bareLone := add("One connection, bare Caddy", lone, caddy(s, binary), nil)
+	bareLone := add("One connection, bare Caddy", lone, caddyCase(s, binary), nil)
 	ours("One connection, Redis", lone, overRedis, bareLone, add("One connection, textbook Redis", lone, textbook, bareLone))
 
 	if *traefikPath != "" {
@@ -98,7 +98,7 @@ func handler(zone, limit int, algorithm, options string) string {
 		zone, limit, algorithm, options)
 }
 
-func caddy(s *session, binary string, handlers ...string) func() *proxy {
+func caddyCase(s *session, binary string, handlers ...string) func() *proxy {
 	return func() *proxy {
 		p := &proxy{address: testserver.Address(testserver.Port(s)), admin: testserver.Address(testserver.Port(s))}
 		config := s.file("caddy.json", fmt.Sprintf(`{"admin": {"listen": %q, "config": {"persist": false}},
