@@ -10,18 +10,17 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // testClock, if a test sets it, is the clock of every zone and store.
 var testClock func() int64
-
-// testPrelude keeps Redis from expiring keys by any other clock.
-var testPrelude string
 
 func nodeClock() func() int64 {
 	if testClock != nil {
@@ -33,27 +32,28 @@ func nodeClock() func() int64 {
 // app is one config's zones. It takes no config of its own: the first handler
 // loads it, and it gives them a common registry and a Start.
 type app struct {
-	out      telemetry.Output
-	zones    map[string]*liveZone
-	links    map[linkID]*shared.Store
-	releases []func()
+	out         telemetry.Output
+	zones       map[string]*httplimit.Zone
+	definitions map[string]*definition
+	links       map[linkID]*shared.Store
+	releases    []func()
 }
 
 // CaddyModule returns the Caddy module information.
 func (*app) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: moduleName, New: func() caddy.Module {
-		return &app{zones: map[string]*liveZone{}, links: map[linkID]*shared.Store{}}
+		return &app{zones: map[string]*httplimit.Zone{}, definitions: map[string]*definition{}, links: map[linkID]*shared.Store{}}
 	}}
 }
 
 // join returns the zone with the given name, which the first handler defines.
-func (a *app) join(ctx caddy.Context, name string, named bool, r *rules) (*liveZone, error) {
+func (a *app) join(ctx caddy.Context, name string, named bool, d *definition) (*httplimit.Zone, error) {
 	if z := a.zones[name]; z != nil {
 		if !named {
 			return nil, errors.New("two handlers without a zone have the same matcher, key, algorithm and windows, " +
 				"so their counts cannot be told apart; give each a zone, or both the same one to share counts")
 		}
-		return z, r.conflict(name, z.rules)
+		return z, d.conflict(name, a.definitions[name])
 	}
 	if a.out.Logger == nil {
 		events, err := ctx.App("events")
@@ -62,15 +62,47 @@ func (a *app) join(ctx caddy.Context, name string, named bool, r *rules) (*liveZ
 		}
 		a.out = telemetry.Output{Logger: ctx.Logger(), Emit: emitter(ctx, events.(*caddyevents.App))}
 	}
-	z, err := a.newZone(name, r)
+	z, err := a.newZone(name, d)
 	if err != nil {
 		return nil, err
 	}
-	a.zones[name] = z
+	a.zones[name], a.definitions[name] = z, d
 	if registry := ctx.GetMetricsRegistry(); registry != nil {
-		err = registry.Register(z.reporter)
+		err = registry.Register(z.Reporter)
 	}
 	return z, err
+}
+
+func (a *app) newZone(name string, d *definition) (*httplimit.Zone, error) {
+	r := httplimit.Resources{Output: a.out, Clock: nodeClock(), Store: "memory"}
+	if d.store != nil {
+		var err error
+		r.Shared, r.Store, err = a.link(d)
+		if err != nil {
+			return nil, err
+		}
+	}
+	r.State = keep(a, stateID{name, d.Algorithm}, func() *zone.State { return zone.NewState(r.Clock) }, (*zone.State).Close)
+	r.History = keep(a, historyID(name), func() *telemetry.History { return telemetry.NewHistory(name) }, func(*telemetry.History) {})
+	z := httplimit.NewZone(name, &d.Rules, r)
+	a.releases = append(a.releases, z.Close)
+	return z, nil
+}
+
+// link returns the one store that all zones with an equal block share.
+func (a *app) link(d *definition) (s *shared.Store, description string, err error) {
+	var host setting.Host
+	description, open := d.store.prepare(&host, testClock)
+	if host.Err != nil {
+		return nil, "", host.Err
+	}
+	id := linkID(host.Digest(d.storeName + asJSON(d.store)))
+	if a.links[id] == nil {
+		a.links[id] = keep(a, id, open, (*shared.Store).Close)
+		watcher := telemetry.NewStoreWatcher(a.out, description, nodeClock())
+		a.releases = append(a.releases, watcher.Close, a.links[id].Subscribe(watcher))
+	}
+	return a.links[id], description, nil
 }
 
 // emitter emits in the background, because Caddy runs subscribers before it
@@ -89,8 +121,8 @@ func emitter(ctx caddy.Context, events *caddyevents.App) func(string, map[string
 func (a *app) Start() error {
 	for _, name := range slices.Sorted(maps.Keys(a.zones)) {
 		z := a.zones[name]
-		a.out.Logger.Info("zone ready", zap.String("zone", name), zap.String("store", z.store),
-			zap.Stringer("algorithm", z.algorithm), zap.Strings("rates", rate.FormatAll(z.windows)), zap.Stringer("key", z.key))
+		a.out.Logger.Info("zone ready", zap.String("zone", name), zap.String("store", z.Store),
+			zap.Stringer("algorithm", z.Algorithm), zap.Strings("rates", rate.FormatAll(z.Windows)), zap.Stringer("key", z.Key))
 	}
 	for _, link := range a.links {
 		link.Check()
@@ -132,48 +164,14 @@ func (v lastingValue[T]) Destruct() error {
 	return nil
 }
 
-// hold returns the value that other configs have under id, or creates it.
-func hold[ID comparable, T any](a *app, id ID, create func() T, destroy func(T)) T {
-	held, _, _ := lasting.LoadOrNew(id, func() (caddy.Destructor, error) { return lastingValue[T]{create(), destroy}, nil })
+// keep returns the value that other configs have under id, or creates it.
+func keep[ID comparable, T any](a *app, id ID, create func() T, destroy func(T)) T {
+	kept, _, _ := lasting.LoadOrNew(id, func() (caddy.Destructor, error) { return lastingValue[T]{create(), destroy}, nil })
 	a.releases = append(a.releases, func() { _, _ = lasting.Delete(id) })
-	return held.(lastingValue[T]).value
-}
-
-// link returns the one store that all zones with this config share.
-func (a *app) link(config *sharedStore) *shared.Store {
-	id := linkID(config.id)
-	if a.links[id] == nil {
-		a.links[id] = hold(a, id, config.open, (*shared.Store).Close)
-		watcher := telemetry.NewStoreWatcher(a.out, config.description, nodeClock())
-		a.releases = append(a.releases, watcher.Close, a.links[id].Subscribe(watcher))
-	}
-	return a.links[id]
-}
-
-// adminAPI serves /sliding_ratelimit/ on Caddy's admin endpoint.
-type adminAPI struct{}
-
-// CaddyModule returns the Caddy module information.
-func (adminAPI) CaddyModule() caddy.ModuleInfo {
-	return caddy.ModuleInfo{ID: "admin.api." + moduleName, New: func() caddy.Module { return adminAPI{} }}
-}
-
-// Routes looks zones up for each request, since Caddy sets up the admin
-// endpoint before the config that it belongs to is known to be good.
-func (adminAPI) Routes() []caddy.AdminRoute {
-	return admin.Routes(func() map[string]*admin.Zone {
-		zones := map[string]*admin.Zone{}
-		if running, err := caddy.ActiveContext().AppIfConfigured(moduleName); err == nil {
-			for name, z := range running.(*app).zones {
-				zones[name] = z.forAdmin()
-			}
-		}
-		return zones
-	})
+	return kept.(lastingValue[T]).value
 }
 
 var (
 	_ caddy.App          = (*app)(nil)
 	_ caddy.CleanerUpper = (*app)(nil)
-	_ caddy.AdminRouter  = adminAPI{}
 )

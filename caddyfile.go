@@ -4,11 +4,20 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
+	"math"
+	"regexp"
+	"strconv"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/dustin/go-humanize"
 	"go.uber.org/zap"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 )
 
 // UnmarshalCaddyfile reads the directive, without its matcher:
@@ -74,23 +83,74 @@ func (h *Handler) UnmarshalCaddyfile(d *caddyfile.Dispenser) error {
 	return err
 }
 
+// grammar has a row for each option of the directive.
+func (h *Handler) grammar(p *setting.Parser) setting.Grammar {
+	grammar := setting.Grammar{
+		"zone":           readZone(&h.Zone),
+		"limit":          readLimit(&h.Limit),
+		"window":         setting.Duration(&h.Window),
+		"rate":           readRates(&h.Rates),
+		"algorithm":      readAlgorithm(&h.Algorithm),
+		"max_entries":    setting.Number(&h.MaxEntries),
+		"key":            readKey(&h.Key),
+		"on_missing_key": setting.Word(&h.OnMissingKey),
+		"ipv4_prefix":    setting.Number(&h.IPv4Prefix),
+		"ipv6_prefix":    setting.Number(&h.IPv6Prefix),
+		"exempt":         setting.Words(&h.Exempt),
+		"plan":           h.readPlans(p),
+		"cost":           setting.Text(&h.Cost),
+		"cost_header":    setting.Text(&h.CostHeader),
+		"count":          h.readCount,
+		"ban":            setting.Duration(&h.Ban),
+		"mode":           setting.Word(&h.Mode),
+		"headers":        setting.Words(&h.Headers),
+		"response":       setting.Word(&h.Response),
+		"status":         setting.Number(&h.Status),
+		"jitter":         setting.Percent(&h.Jitter),
+		"show_keys":      setting.Flag(&h.ShowKeys),
+	}
+	maps.Copy(grammar, h.storeGrammar(p))
+	return grammar
+}
+
+// storeGrammar has the options that the global option has too.
+func (h *Handler) storeGrammar(p *setting.Parser) setting.Grammar {
+	return setting.Grammar{
+		"memory":   readMemory(p, &h.Memory),
+		"redis":    readRedis(p, &h.Redis),
+		"postgres": readPostgres(p, &h.Postgres),
+		"on_error": setting.Word(&h.OnError),
+	}
+}
+
+// homes tells where each option belongs. Only the names in it are used.
+func homes() map[string]setting.Grammar {
+	return map[string]setting.Grammar{
+		"a site's directive": new(Handler).grammar(nil),
+		"the memory block":   new(Memory).grammar(),
+		"the redis block":    new(Redis).grammar(nil),
+		"redis's tls block":  new(RedisTLS).grammar(),
+		"the postgres block": new(Postgres).grammar(),
+	}
+}
+
 // parse reads the directive, takes the stores that it lacks from defaults, and
 // checks the whole.
-func (h *Handler) parse(d *caddyfile.Dispenser, defaults *Handler) (*parser, *rules, error) {
-	p := newParser(d, h)
-	if err := appendRates(&h.Rates, p.root.args); err != nil {
-		return nil, nil, p.root.wrap(err)
+func (h *Handler) parse(d *caddyfile.Dispenser, defaults *Handler) (*setting.Parser, *definition, error) {
+	p := setting.NewParser(d, homes())
+	if err := appendRates(&h.Rates, p.Root.Args); err != nil {
+		return nil, nil, p.Root.Wrap(err)
 	}
-	if err := p.block("", p.root, p.directiveOptions()); err != nil {
+	if err := p.Block("", p.Root, h.grammar(p)); err != nil {
 		return nil, nil, err
 	}
-	if !p.ownMemory && h.Redis == nil && h.Postgres == nil {
+	if !hasBareMemory(p) && len(h.storeBlocks()) == 0 {
 		h.Redis, h.Postgres = defaults.Redis, defaults.Postgres
 	}
 	h.Memory, h.OnError = cmp.Or(h.Memory, defaults.Memory), cmp.Or(h.OnError, defaults.OnError)
 
-	r, _, err := h.resolve()
-	return p, r, p.locate(errors.Join(err, p.checkBareMemory()))
+	zone, _, err := h.resolve()
+	return p, zone, p.Locate(errors.Join(err, h.checkBareMemory(p)))
 }
 
 func parseDirective(helper httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, error) {
@@ -101,31 +161,31 @@ func parseDirective(helper httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, e
 	}
 	defaults, _ := helper.Option(moduleName).(*Handler)
 	h := new(Handler)
-	p, r, err := h.parse(helper.Dispenser, cmp.Or(defaults, &Handler{}))
+	p, zone, err := h.parse(helper.Dispenser, cmp.Or(defaults, &Handler{}))
 	if err != nil {
 		return nil, err
 	}
 
-	seen, _ := helper.State[moduleName].(map[string]*rules)
+	seen, _ := helper.State[moduleName].(map[string]*definition)
 	if seen == nil {
-		seen = map[string]*rules{}
+		seen = map[string]*definition{}
 		helper.State[moduleName] = seen
 	}
 	if h.Zone == "" {
 		// The name goes into the JSON, where one directive may become several
 		// handlers. Named routes have a State of their own, so they are set apart.
-		h.Zone = unusedName(derivedName(r, fmt.Sprint(asJSON(matcher), helper.IsNamedRoute())), seen, p.root)
+		h.Zone = unusedName(zone.derivedName(fmt.Sprint(asJSON(matcher), helper.IsNamedRoute())), seen, p.Root)
 	} else if earlier := seen[h.Zone]; earlier != nil {
-		if err := r.conflict(h.Zone, earlier); err != nil {
-			return nil, p.locate(err)
+		if err := zone.conflict(h.Zone, earlier); err != nil {
+			return nil, p.Locate(err)
 		}
 	}
-	seen[h.Zone] = r
+	seen[h.Zone] = zone
 	return helper.NewRoute(matcher, h), nil
 }
 
 // unusedName numbers equal directives in file order, so that they count apart.
-func unusedName(name string, seen map[string]*rules, at *line) string {
+func unusedName(name string, seen map[string]*definition, at *setting.Line) string {
 	numbered := name
 	for n := 2; seen[numbered] != nil; n++ {
 		numbered = fmt.Sprintf("%s_%d", name, n)
@@ -147,17 +207,164 @@ func unusedName(name string, seen map[string]*rules, at *line) string {
 //	}
 func parseGlobalOption(d *caddyfile.Dispenser, earlier any) (any, error) {
 	defaults := new(Handler)
-	p := newParser(d, defaults)
+	p := setting.NewParser(d, homes())
 	switch {
 	case earlier != nil:
-		return nil, p.root.wrap(errors.New("the global option is repeated; merge the two blocks"))
-	case len(p.root.args) > 0:
-		return nil, p.root.wrap(errors.New("the global option only sets stores and on_error; put rates in a directive, inside a site"))
+		return nil, p.Root.Wrap(errors.New("the global option is repeated; merge the two blocks"))
+	case len(p.Root.Args) > 0:
+		return nil, p.Root.Wrap(errors.New("the global option only sets stores and on_error; put rates in a directive, inside a site"))
 	}
-	if err := p.block("", p.root, p.storeOptions()); err != nil {
+	if err := p.Block("", p.Root, defaults.storeGrammar(p)); err != nil {
 		return nil, err
 	}
-	var c checker
-	defaults.resolveStores(&c)
-	return defaults, p.locate(errors.Join(c.err, p.checkBareMemory()))
+	var c setting.Checker
+	defaults.resolveStores(&c, new(definition))
+	return defaults, p.Locate(errors.Join(c.Err, defaults.checkBareMemory(p)))
+}
+
+func readZone(to *string) setting.Reader {
+	return func(l *setting.Line) error {
+		if len(l.Block) > 0 {
+			return errors.New("it takes a name and no block; one directive is one zone, so move these options up a level")
+		}
+		return setting.Text(to)(l)
+	}
+}
+
+func readKey(to *string) setting.Reader {
+	return func(l *setting.Line) error {
+		if len(l.Args) > 1 {
+			return errors.New("it takes one template; join its placeholders, as in {client_ip}:{path}")
+		}
+		if err := setting.Text(to)(l); err != nil || !strings.EqualFold(*to, "global") {
+			return err
+		}
+		*to = "global"
+		return nil
+	}
+}
+
+func readAlgorithm(to *string) setting.Reader {
+	return setting.Value(func(text string) error {
+		algorithm, err := rate.ParseAlgorithm(text)
+		*to = algorithm.String()
+		return err
+	})
+}
+
+func readLimit(to **int64) setting.Reader {
+	return setting.Value(func(text string) error {
+		if strings.Contains(text, "/") {
+			return fmt.Errorf("%q has a window in it; write rate %s", text, text)
+		}
+		limit, err := rate.ParseLimit(text)
+		*to = &limit
+		return err
+	})
+}
+
+func readRates(to *[]Rate) setting.Reader {
+	return func(l *setting.Line) error {
+		if err := l.Expect(1, math.MaxInt, "at least one rate"); err != nil {
+			return err
+		}
+		return appendRates(to, l.Args)
+	}
+}
+
+func appendRates(to *[]Rate, texts []string) error {
+	for _, text := range texts {
+		if strings.ContainsAny(text, ":@") {
+			return fmt.Errorf("%q is not a rate; a store goes in the directive's block, as in redis <url>", setting.WithoutSecrets(text))
+		}
+		w, err := rate.Parse(text)
+		if err != nil {
+			return err
+		}
+		*to = append(*to, Rate{Limit: &w.Limit, Window: Duration(rate.FormatDuration(w.Size))})
+	}
+	return nil
+}
+
+func (h *Handler) readPlans(p *setting.Parser) setting.Reader {
+	readPlan := func(l *setting.Line) (err error) {
+		plan := Plan{Unlimited: len(l.Args) == 1 && len(l.Block) == 0 && strings.EqualFold(l.Args[0], "unlimited")}
+		if !plan.Unlimited {
+			err = readRates(&plan.Rates)(l)
+		}
+		h.Plans[l.Text] = plan
+		return err
+	}
+	return func(l *setting.Line) error {
+		if len(l.Args) != 1 {
+			return errors.New("it takes one placeholder and a block, as in plan {vars.plan} { ... }")
+		}
+		h.Plan, h.Plans = l.Args[0], map[string]Plan{}
+		for _, entry := range l.Block {
+			if err := p.Option("plan "+entry.Text, "rates", entry, readPlan); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+var statusPattern = regexp.MustCompile(`^(?:(\d{3})|(\d)xx)$`)
+
+func (h *Handler) readCount(l *setting.Line) error {
+	var words []string
+	if err := setting.Words(&words)(l); err != nil {
+		return err
+	}
+	h.Count = words[0]
+	if h.Count != "status" && len(words) > 1 {
+		return errors.New("only status is followed by more; write passed, attempts, or as in status 401 403")
+	}
+	for _, word := range words[1:] {
+		match := statusPattern.FindStringSubmatch(word)
+		if match == nil || word[0] == '0' {
+			return fmt.Errorf("%q is not a status; write it as in 401 or 4xx", word)
+		}
+		status, _ := strconv.Atoi(match[1] + match[2])
+		h.CountStatus = append(h.CountStatus, status)
+	}
+	return nil
+}
+
+func readMemory(p *setting.Parser, to **Memory) setting.Reader {
+	return func(l *setting.Line) error {
+		if len(l.Args) > 0 {
+			return errors.New("it takes no value; put max_size in a block under it")
+		}
+		if len(l.Block) == 0 {
+			return nil
+		}
+		*to = new(Memory)
+		return p.Block("memory", l, (*to).grammar())
+	}
+}
+
+func (m *Memory) grammar() setting.Grammar {
+	return setting.Grammar{"max_size": setting.Value(func(text string) error {
+		size, err := humanize.ParseBytes(text)
+		if err != nil || size > math.MaxInt64 || size < leastMaxSize {
+			return fmt.Errorf("%q is not a size of at least 4KiB; write it as in 128MiB", text)
+		}
+		m.MaxSize = new(int64(size))
+		return nil
+	})}
+}
+
+// hasBareMemory reports whether memory stands alone, which turns the global store down.
+func hasBareMemory(p *setting.Parser) bool {
+	l := p.Line("memory")
+	return l != nil && !l.Braces
+}
+
+func (h *Handler) checkBareMemory(p *setting.Parser) error {
+	var c setting.Checker
+	if hasBareMemory(p) && len(h.storeBlocks()) > 0 {
+		c.Failf("memory", "on its own it means no shared store, but one is set here; remove it, or give it max_size to size the fallback")
+	}
+	return c.Err
 }

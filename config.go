@@ -3,9 +3,15 @@ package slidingratelimit
 import (
 	"bytes"
 	"encoding/json"
-	"net/http"
 	"strconv"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
+
+// moduleName is the directive, the global option, and the last part of every module ID.
+const moduleName = "sliding_ratelimit"
 
 // Handler limits the rate of requests with sliding windows.
 //
@@ -137,11 +143,7 @@ type Handler struct {
 	// Default: `local`.
 	OnError string `json:"on_error,omitempty"`
 
-	zone           *liveZone
-	options        *options
-	costOf         *lookup
-	accessLogs     bool
-	hasErrorRoutes func(*http.Request) bool
+	gate *httplimit.Gate
 }
 
 // Rate is a limit and its window.
@@ -170,85 +172,26 @@ type Memory struct {
 	MaxSize *int64 `json:"max_size,omitempty"`
 }
 
-// Redis configures a store in Redis 6.2 or later, or in Valkey. Its addresses,
-// logins and file names may hold {env.*} and {file.*} placeholders.
-type Redis struct {
-	// URLs (redis://, rediss://, unix://) or host:port pairs. A standalone server
-	// has one; with `cluster` or `sentinel`, list any of the nodes or Sentinels.
-	Addresses []string `json:"addresses,omitempty"`
+// storeBlock is the block of a shared store. Each has a file of its own.
+type storeBlock interface {
+	// check returns a copy with the defaults filled in. It reads nothing from the host.
+	check(*setting.Checker) storeBlock
 
-	// The addresses are nodes of a Cluster.
-	Cluster bool `json:"cluster,omitempty"`
-
-	// The addresses are Sentinels, and this is the name of their master.
-	Sentinel string `json:"sentinel,omitempty"`
-
-	// The address is a proxy that spreads keys over several servers and routes a
-	// script by its first key, so each script gets one key. Without it, such a
-	// proxy silently puts keys on the wrong servers. A server that refuses keys
-	// of different slots needs no option.
-	Sharded bool `json:"sharded,omitempty"`
-
-	// The ACL user on the servers that hold the data.
-	Username string `json:"username,omitempty"`
-
-	// The password on the servers that hold the data. One in {file.*} is read
-	// again for each connection, so it may be a token that rotates.
-	Password string `json:"password,omitempty"`
-
-	// The ACL user on the Sentinels.
-	SentinelUsername string `json:"sentinel_username,omitempty"`
-
-	// The password on the Sentinels.
-	SentinelPassword string `json:"sentinel_password,omitempty"`
-
-	// Turns TLS on, as a rediss:// address does, and configures it.
-	TLS *RedisTLS `json:"tls,omitempty"`
-
-	// The start of every key's name. Deployments that share a server need one
-	// each. Default: `srl`.
-	Prefix string `json:"prefix,omitempty"`
-
-	// Whose time decides: the `server`'s, or this node's (`local`) for hosts
-	// that forbid TIME in scripts. Default: `server`.
-	Clock string `json:"clock,omitempty"`
-
-	// The longest that the server may keep a request waiting. Time in which this
-	// node is short of CPU does not count. Default: 250ms.
-	Timeout Duration `json:"timeout,omitempty"`
+	// prepare expands a checked block for this host, and touches no network. The
+	// description holds no secrets. testClock is nil outside tests.
+	prepare(host *setting.Host, testClock func() int64) (description string, open func() *shared.Store)
 }
 
-// RedisTLS configures TLS to Redis. Its files are read at each config load.
-type RedisTLS struct {
-	// A PEM file of the authorities to trust. Default: the system's.
-	CA string `json:"ca,omitempty"`
-
-	// A PEM file with the client certificate.
-	Cert string `json:"cert,omitempty"`
-
-	// A PEM file with that certificate's key.
-	Key string `json:"key,omitempty"`
-
-	// The name that servers' certificates must have. Default: each one's host.
-	ServerName string `json:"server_name,omitempty"`
-}
-
-// Postgres configures a store in PostgreSQL 14 or later.
-type Postgres struct {
-	// The connection URL, which may hold {env.*} and {file.*} placeholders.
-	URL string `json:"url,omitempty"`
-
-	// The table, as name or schema.name. It is created if it is missing.
-	// Deployments that share a database need one each. Default: `sliding_ratelimit`.
-	Table string `json:"table,omitempty"`
-
-	// Makes counts survive a crash or failover of the database, at the price of
-	// a disk write for each batch. By default the table is unlogged.
-	Durable bool `json:"durable,omitempty"`
-
-	// The longest that the server may keep a request waiting. Time in which this
-	// node is short of CPU does not count. Default: 1s.
-	Timeout Duration `json:"timeout,omitempty"`
+// storeBlocks returns the handler's shared stores, by their options' names.
+func (h *Handler) storeBlocks() map[string]storeBlock {
+	blocks := map[string]storeBlock{}
+	if h.Redis != nil {
+		blocks["redis"] = h.Redis
+	}
+	if h.Postgres != nil {
+		blocks["postgres"] = h.Postgres
+	}
+	return blocks
 }
 
 // Duration is text with a unit, such as "250ms", "1m" or "30d". Unlike Caddy's

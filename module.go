@@ -4,6 +4,7 @@ package slidingratelimit
 
 import (
 	"fmt"
+	"net/http"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
@@ -11,11 +12,11 @@ import (
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/cli"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 )
-
-// moduleName is the directive, the global option, and the last part of every module ID.
-const moduleName = "sliding_ratelimit"
 
 func init() {
 	caddy.RegisterModule(new(Handler))
@@ -46,33 +47,54 @@ func (h *Handler) Provision(ctx caddy.Context) (err error) {
 			err = fmt.Errorf("zone %s: %w", h.Zone, err)
 		}
 	}()
-	rules, options, err := h.resolve()
+	d, options, err := h.resolve()
 	if err != nil {
 		return err
 	}
 	name := h.Zone
 	if name == "" {
-		name = derivedName(rules, routeMatchers(ctx))
+		name = d.derivedName(routeinfo.Matchers(ctx))
 	}
 
 	loaded, err := ctx.App(moduleName)
 	if err != nil {
 		return err
 	}
-	if h.zone, err = loaded.(*app).join(ctx, name, h.Zone != "", rules); err != nil {
+	zone, err := loaded.(*app).join(ctx, name, h.Zone != "", d)
+	if err != nil {
 		return err
 	}
-	h.options = options
-	h.costOf = newLookup("cost", options.costBy, h.zone.logger)
-
-	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	h.accessLogs = server != nil && server.Logs != nil
-	h.hasErrorRoutes = errorRoutesCheck(ctx, server)
+	h.gate = zone.NewGate(options, routeinfo.Locate(ctx))
 	return nil
+}
+
+// ServeHTTP decides the request, and then refuses it or passes it on.
+func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	return h.gate.ServeHTTP(w, r, next)
+}
+
+// adminAPI serves /sliding_ratelimit/ on Caddy's admin endpoint.
+type adminAPI struct{}
+
+// CaddyModule returns the Caddy module information.
+func (adminAPI) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "admin.api." + moduleName, New: func() caddy.Module { return adminAPI{} }}
+}
+
+// Routes looks zones up for each request, since Caddy sets up the admin
+// endpoint before the config that it belongs to is known to be good.
+func (adminAPI) Routes() []caddy.AdminRoute {
+	return admin.Routes(func() map[string]*httplimit.Zone {
+		if running, err := caddy.ActiveContext().AppIfConfigured(moduleName); err == nil {
+			return running.(*app).zones
+		}
+		return nil
+	})
 }
 
 var (
 	_ caddy.Provisioner           = (*Handler)(nil)
 	_ caddyhttp.MiddlewareHandler = (*Handler)(nil)
+	_ caddy.AdminRouter           = adminAPI{}
 	_ caddyfile.Unmarshaler       = (*Handler)(nil)
 )

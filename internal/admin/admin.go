@@ -16,12 +16,10 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // ZonesPath is the root of the API.
@@ -33,21 +31,8 @@ const DefaultTop = 20
 // maxBody has room for a key from a request header of 100 KB.
 const maxBody = 256 << 10
 
-// Zone is what the API needs of a running zone.
-type Zone struct {
-	Store, Mode string // descriptions
-	StoreUp     bool
-
-	Template *key.Template
-	Limiter  *zone.Zone
-	Table    *memory.Table
-	Reporter *telemetry.Reporter
-	Limits   *store.Limits
-	Plans    map[string]*store.Limits // nil means unlimited
-}
-
 // Routes returns the API over the zones that the function finds running.
-func Routes(zones func() map[string]*Zone) []caddy.AdminRoute {
+func Routes(zones func() map[string]*httplimit.Zone) []caddy.AdminRoute {
 	return []caddy.AdminRoute{{
 		Pattern: "/sliding_ratelimit/",
 		Handler: caddy.AdminHandlerFunc(func(w http.ResponseWriter, r *http.Request) error { return serve(w, r, zones()) }),
@@ -58,10 +43,10 @@ func failf(status int, format string, args ...any) error {
 	return caddy.APIError{HTTPStatus: status, Err: fmt.Errorf(format, args...)}
 }
 
-func serve(w http.ResponseWriter, r *http.Request, zones map[string]*Zone) error {
+func serve(w http.ResponseWriter, r *http.Request, zones map[string]*httplimit.Zone) error {
 	rest, _ := strings.CutPrefix(strings.TrimSuffix(r.URL.Path, "/"), ZonesPath)
 	if rest == "" {
-		return answer(w, r, http.MethodGet, func(*http.Request) ([]ZoneInfo, error) { return list(zones), nil })
+		return answer(w, r, http.MethodGet, zones, list)
 	}
 	parts := strings.Split(rest, "/")
 	if len(parts) == 3 && parts[0] == "" {
@@ -69,23 +54,24 @@ func serve(w http.ResponseWriter, r *http.Request, zones map[string]*Zone) error
 		case z == nil:
 			return failf(http.StatusNotFound, "there is no zone %q; the zones are %q", parts[1], slices.Sorted(maps.Keys(zones)))
 		case parts[2] == "top":
-			return answer(w, r, http.MethodGet, z.top)
+			return answer(w, r, http.MethodGet, z, top)
 		case parts[2] == "inspect":
-			return answer(w, r, http.MethodPost, z.inspect)
+			return answer(w, r, http.MethodPost, z, inspect)
 		case parts[2] == "reset":
-			return answer(w, r, http.MethodPost, z.reset)
+			return answer(w, r, http.MethodPost, z, reset)
 		}
 	}
 	return failf(http.StatusNotFound, "there is no such route; use %s, or %[1]s/<zone>/ and top, inspect or reset", ZonesPath)
 }
 
-func answer[Reply any](w http.ResponseWriter, r *http.Request, method string, handle func(*http.Request) (Reply, error)) error {
+// answer handles a request about a subject: one zone, or all.
+func answer[Subject, Reply any](w http.ResponseWriter, r *http.Request, method string, subject Subject, handle func(Subject, *http.Request) (Reply, error)) error {
 	if r.Method != method {
 		w.Header().Set("Allow", method)
 		return failf(http.StatusMethodNotAllowed, "this route takes %s", method)
 	}
 	r.Body = http.MaxBytesReader(w, r.Body, maxBody)
-	reply, err := handle(r)
+	reply, err := handle(subject, r)
 	if err != nil {
 		return err
 	}
@@ -93,21 +79,22 @@ func answer[Reply any](w http.ResponseWriter, r *http.Request, method string, ha
 	return json.NewEncoder(w).Encode(reply)
 }
 
-func list(zones map[string]*Zone) []ZoneInfo {
+func list(zones map[string]*httplimit.Zone, _ *http.Request) ([]ZoneInfo, error) {
 	infos := []ZoneInfo{}
 	for _, name := range slices.Sorted(maps.Keys(zones)) {
 		z := zones[name]
-		stats := z.Table.Stats()
+		stats := z.MemoryStats()
 		info := ZoneInfo{
-			Name: name, Algorithm: z.Limits.Algorithm.String(), Key: z.Template.String(), Rates: rates(z.Limits), Plans: map[string][]Rate{},
-			Mode: z.Mode, Store: z.Store, StoreUp: z.StoreUp, Keys: stats.Keys, Bytes: stats.Bytes,
+			Name: name, Algorithm: z.Algorithm.String(), Key: z.Key.String(), Rates: rates(z.Limits()), Plans: map[string][]Rate{},
+			Mode: z.ModeText(), Store: z.Store, StoreUp: z.StoreUp(), Keys: stats.Keys, Bytes: stats.Bytes,
 		}
-		for value, limits := range z.Plans {
+		for value := range z.Plans {
+			limits, _ := z.PlanLimits(value)
 			info.Plans[value] = rates(limits)
 		}
 		infos = append(infos, info)
 	}
-	return infos
+	return infos, nil
 }
 
 func rates(limits *store.Limits) []Rate {
@@ -120,7 +107,7 @@ func rates(limits *store.Limits) []Rate {
 
 func identity(k key.Key) Identity { return Identity{Key: k.String(), Fingerprint: k.Digest.String()} }
 
-func (z *Zone) top(r *http.Request) ([]TopKey, error) {
+func top(z *httplimit.Zone, r *http.Request) ([]TopKey, error) {
 	limit, err := strconv.Atoi(cmp.Or(r.URL.Query().Get("limit"), strconv.Itoa(DefaultTop)))
 	if err != nil || limit < 1 {
 		return nil, failf(http.StatusBadRequest, "limit must be a whole number above 0")
@@ -132,17 +119,18 @@ func (z *Zone) top(r *http.Request) ([]TopKey, error) {
 	return keys, nil
 }
 
-func (z *Zone) inspect(r *http.Request) (Usage, error) {
-	k, plan, err := z.selected(r)
+func inspect(z *httplimit.Zone, r *http.Request) (Usage, error) {
+	k, plan, err := selected(z, r)
 	if err != nil {
 		return Usage{}, err
 	}
-	usage := Usage{Zone: z.Limits.Zone, Identity: identity(k), Plan: plan, Windows: []WindowUsage{}}
-	limits, listed := z.Plans[plan]
+	usage := Usage{Zone: z.Name, Identity: identity(k), Plan: plan, Windows: []WindowUsage{}}
+	limits, listed := z.PlanLimits(plan)
 	if !listed {
-		limits, usage.Plan = z.Limits, ""
+		limits, usage.Plan = z.Limits(), ""
 	}
-	if usage.Unlimited = limits == nil; usage.Unlimited {
+	if limits == nil {
+		usage.Unlimited = true
 		return usage, nil
 	}
 
@@ -158,20 +146,20 @@ func (z *Zone) inspect(r *http.Request) (Usage, error) {
 	return usage, nil
 }
 
-func (z *Zone) reset(r *http.Request) (ResetResult, error) {
-	k, _, err := z.selected(r)
+func reset(z *httplimit.Zone, r *http.Request) (ResetResult, error) {
+	k, _, err := selected(z, r)
 	if err != nil {
 		return ResetResult{}, err
 	}
-	if err := z.Limiter.Reset(k.Digest, z.Limits); err != nil {
+	if err := z.Limiter.Reset(k.Digest, z.Limits()); err != nil {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key was reset on this node only, not in %s: %w", z.Store, err)
 	}
-	return ResetResult{Zone: z.Limits.Zone, Identity: identity(k), Reset: true, Shared: z.Limiter.Shared != nil}, nil
+	return ResetResult{Zone: z.Name, Identity: identity(k), Reset: true, Shared: z.Limiter.Shared != nil}, nil
 }
 
 // selected reads the key in the request's body. Its errors quote nothing from
 // there, since Caddy logs them and the key may be a secret.
-func (z *Zone) selected(r *http.Request) (k key.Key, plan string, err error) {
+func selected(z *httplimit.Zone, r *http.Request) (k key.Key, plan string, err error) {
 	const forms = `{"key": "value"} (or a list of values), {"ip": "address"} or {"fingerprint": "digits"}, and optionally "plan"`
 	body, err := io.ReadAll(r.Body)
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
@@ -184,9 +172,9 @@ func (z *Zone) selected(r *http.Request) (k key.Key, plan string, err error) {
 
 	switch hasKey := len(s.Key) > 0 && !slices.Contains(s.Key, ""); {
 	case hasKey && s.IP+s.Fingerprint == "":
-		k, err = z.Template.FromValues(s.Key)
+		k, err = z.Key.FromValues(s.Key)
 	case s.IP != "" && s.Key == nil && s.Fingerprint == "":
-		k, err = z.Template.FromAddress(s.IP)
+		k, err = z.Key.FromAddress(s.IP)
 	case s.Fingerprint != "" && s.Key == nil && s.IP == "":
 		k, err = key.FromFingerprint(s.Fingerprint)
 	default:

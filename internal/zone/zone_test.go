@@ -31,7 +31,7 @@ func (n *node) StoreAnswered(_ time.Duration, err error) {
 
 func (*node) FellBack() {}
 
-func (n *node) storeUp() bool { return n.Shared.Up(shared.ZoneOf(n.limits)) }
+func (n *node) storeUp() bool { return n.Shared.Up(shared.KeyspaceOf(n.limits)) }
 
 const maxQueue = 1000
 

@@ -92,10 +92,10 @@ func SetErr(calls []*Call, err error) {
 // address names one stored key.
 type address struct {
 	key  store.Key
-	zone Zone
+	zone Keyspace
 }
 
-func (c *Call) address() address { return address{c.Op.Key, ZoneOf(c.Op.Limits)} }
+func (c *Call) address() address { return address{c.Op.Key, KeyspaceOf(c.Op.Limits)} }
 
 // GroupByKey splits calls into groups that each address one stored key, so
 // that a backend can read and write it once. It keeps their order.

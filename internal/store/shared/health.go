@@ -13,7 +13,7 @@ import (
 // can take a store down, and no request is spent to find out whether it is back.
 type health struct {
 	// zones counts the configs that have each zone.
-	zones map[Zone]int
+	zones map[Keyspace]int
 
 	// inquiries has the shards that are being probed.
 	inquiries map[string]*inquiry
@@ -21,7 +21,7 @@ type health struct {
 
 // inquiry lasts from a shard's first failed call until all is well again.
 type inquiry struct {
-	suspects map[Zone]suspect
+	suspects map[Keyspace]suspect
 	outage   *outage // nil until probes fail
 }
 
@@ -34,23 +34,23 @@ type suspect struct {
 // which a reload adds does not wait for a store that is known to be down.
 type outage struct {
 	began  time.Time
-	spared map[Zone]bool
+	spared map[Keyspace]bool
 
 	// zone and key are those of the call that failed first.
-	zone Zone
+	zone Keyspace
 	key  store.Key
 }
 
-func newHealth() health { return health{zones: map[Zone]int{}, inquiries: map[string]*inquiry{}} }
+func newHealth() health { return health{zones: map[Keyspace]int{}, inquiries: map[string]*inquiry{}} }
 
-func (q *inquiry) covers(zone Zone) bool {
+func (q *inquiry) covers(zone Keyspace) bool {
 	return q != nil && q.outage != nil && !q.outage.spared[zone]
 }
 
-func (h *health) isDown(shard string, zone Zone) bool { return h.inquiries[shard].covers(zone) }
+func (h *health) isDown(shard string, zone Keyspace) bool { return h.inquiries[shard].covers(zone) }
 
 // Serve says that a config has the zone, so that probes test it too.
-func (s *Store) Serve(zone Zone) (cancel func()) {
+func (s *Store) Serve(zone Keyspace) (cancel func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.health.zones[zone]++
@@ -65,7 +65,7 @@ func (s *Store) Serve(zone Zone) (cancel func()) {
 }
 
 // Up reports whether every shard is asked to decide the zone.
-func (s *Store) Up(zone Zone) bool {
+func (s *Store) Up(zone Keyspace) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, q := range s.health.inquiries {
@@ -103,14 +103,14 @@ func (s *Store) Check() {
 	}()
 }
 
-func (s *Store) servedZones() []Zone {
+func (s *Store) servedZones() []Keyspace {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Collect(maps.Keys(s.health.zones))
 }
 
 // suspect has the zone probed on the shard that holds key.
-func (s *Store) suspect(zone Zone, key store.Key, cause error) {
+func (s *Store) suspect(zone Keyspace, key store.Key, cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed() {
@@ -119,7 +119,7 @@ func (s *Store) suspect(zone Zone, key store.Key, cause error) {
 	shard := s.openSession().backend.Route(key)
 	q := s.health.inquiries[shard]
 	if q == nil {
-		q = &inquiry{suspects: map[Zone]suspect{}}
+		q = &inquiry{suspects: map[Keyspace]suspect{}}
 		s.health.inquiries[shard] = q
 		go s.inquire(shard, q)
 	}
@@ -129,10 +129,10 @@ func (s *Store) suspect(zone Zone, key store.Key, cause error) {
 }
 
 // next returns what an inquiry has to look into, and ends it if that is nothing.
-func (s *Store) next(shard string, q *inquiry) (suspects map[Zone]suspect, o *outage) {
+func (s *Store) next(shard string, q *inquiry) (suspects map[Keyspace]suspect, o *outage) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	suspects, q.suspects = q.suspects, map[Zone]suspect{}
+	suspects, q.suspects = q.suspects, map[Keyspace]suspect{}
 	if len(suspects) == 0 && q.outage == nil {
 		delete(s.health.inquiries, shard)
 	}
@@ -144,7 +144,7 @@ func (s *Store) setOutage(shard string, q *inquiry, o *outage, cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// What failed before this has been accounted for, or dates from the outage.
-	covered := func(zone Zone, _ suspect) bool { return q.covers(zone) }
+	covered := func(zone Keyspace, _ suspect) bool { return q.covers(zone) }
 	maps.DeleteFunc(q.suspects, covered)
 	q.outage = o
 	maps.DeleteFunc(q.suspects, covered)

@@ -61,18 +61,18 @@ func (s *Store) pause(d time.Duration) bool {
 
 // examine probes the suspects. If one fails twice in a row, it is down, together
 // with every other zone that fails the second time. It returns the outage, if any.
-func (s *Store) examine(shard string, q *inquiry, suspects map[Zone]suspect, earlier *outage) *outage {
+func (s *Store) examine(shard string, q *inquiry, suspects map[Keyspace]suspect, earlier *outage) *outage {
 	began := time.Now()
 	zones := slices.SortedFunc(maps.Keys(suspects), byName)
 	key := suspects[zones[0]].key
 
 	first := s.probeAll(shard, zones, key)
-	var second map[Zone]error
+	var second map[Keyspace]error
 	all := slices.Compact(slices.SortedFunc(slices.Values(append(s.servedZones(), zones...)), byName))
 	if len(first) > 0 && s.pause(quickProbe) {
 		second = s.probeAll(shard, all, key)
 	}
-	culprit := slices.IndexFunc(zones, func(zone Zone) bool { return first[zone] != nil && second[zone] != nil })
+	culprit := slices.IndexFunc(zones, func(zone Keyspace) bool { return first[zone] != nil && second[zone] != nil })
 	if s.closed() {
 		return earlier
 	}
@@ -81,7 +81,7 @@ func (s *Store) examine(shard string, q *inquiry, suspects map[Zone]suspect, ear
 		return earlier
 	}
 
-	o := &outage{began: began, spared: map[Zone]bool{}, zone: zones[culprit], key: key}
+	o := &outage{began: began, spared: map[Keyspace]bool{}, zone: zones[culprit], key: key}
 	if earlier != nil {
 		o.began = earlier.began
 	}
@@ -90,7 +90,7 @@ func (s *Store) examine(shard string, q *inquiry, suspects map[Zone]suspect, ear
 		if second[zone] == nil {
 			o.spared[zone] = true
 		} else {
-			names = append(names, zone.Name)
+			names = append(names, zone.Zone)
 		}
 	}
 	if len(o.spared) == 0 {
@@ -101,16 +101,16 @@ func (s *Store) examine(shard string, q *inquiry, suspects map[Zone]suspect, ear
 	return o
 }
 
-func byName(a, b Zone) int {
-	return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Algorithm, b.Algorithm))
+func byName(a, b Keyspace) int {
+	return cmp.Or(cmp.Compare(a.Zone, b.Zone), cmp.Compare(a.Algorithm, b.Algorithm))
 }
 
 // acquit reports the failures of a store that works.
-func (s *Store) acquit(zones []Zone, suspects map[Zone]suspect) {
+func (s *Store) acquit(zones []Keyspace, suspects map[Keyspace]suspect) {
 	var hiccup error
 	for _, zone := range zones {
 		if cause := suspects[zone].cause; errors.Is(cause, ErrBusy) {
-			s.audience.tell(func(w Watcher) { w.GaveWay(zone.Name) })
+			s.audience.tell(func(w Watcher) { w.GaveWay(zone.Zone) })
 		} else {
 			hiccup = cmp.Or(hiccup, cause)
 		}
@@ -127,7 +127,7 @@ func (s *Store) recheck(shard string, q *inquiry, o *outage, round int) {
 	if len(zones) == 0 {
 		zones = append(zones, o.zone)
 	}
-	down := slices.DeleteFunc(zones, func(zone Zone) bool { return o.spared[zone] })
+	down := slices.DeleteFunc(zones, func(zone Keyspace) bool { return o.spared[zone] })
 	if len(down) > 0 {
 		slices.SortFunc(down, byName)
 		i := round % len(down)
@@ -150,9 +150,9 @@ func (s *Store) recheck(shard string, q *inquiry, o *outage, round int) {
 }
 
 // probeAll probes the zones together, and returns the errors of those that fail.
-func (s *Store) probeAll(shard string, zones []Zone, key store.Key) map[Zone]error {
+func (s *Store) probeAll(shard string, zones []Keyspace, key store.Key) map[Keyspace]error {
 	key = s.keyOn(shard, key)
-	failed := map[Zone]error{}
+	failed := map[Keyspace]error{}
 	var mu sync.Mutex
 	var probes sync.WaitGroup
 	for _, zone := range zones {
@@ -192,10 +192,10 @@ func (s *Store) backendToProbe() Backend {
 // probe does what deciding the zone takes. It makes a key, since a store that is
 // full or read-only still answers reads. Then it changes the key and its lifetime,
 // which takes other rights.
-func (s *Store) probe(zone Zone, key store.Key) error {
+func (s *Store) probe(zone Keyspace, key store.Key) error {
 	var result store.Result
 	op := store.Op{Kind: store.Settle, Key: key, Cost: 1, Amount: 1, Limits: &store.Limits{
-		Zone: zone.Name + probeSuffix, Algorithm: zone.Algorithm, MaxEntries: 1,
+		Zone: zone.Zone + probeSuffix, Algorithm: zone.Algorithm, MaxEntries: 1,
 		Windows: []algorithms.Window{{Limit: 1, Size: probeWindow}},
 	}}
 	if err := s.call(&op, &result, true); err != nil {

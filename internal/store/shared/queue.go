@@ -13,13 +13,13 @@ import (
 type queue struct {
 	probes []*Call // they go at once, to tell of the server and not of the queue
 	lines  []*line // of the zones that have calls queued
-	byZone map[Zone]*line
+	byZone map[Keyspace]*line
 	length int
 }
 
 // line is one zone's calls, oldest first.
 type line struct {
-	zone Zone
+	zone Keyspace
 
 	// Corrections go first and never give way, since no other store can make them.
 	corrections []*Call
@@ -40,11 +40,11 @@ func (q *queue) placeOf(c *Call) *[]*Call {
 	if c.Probe {
 		return &q.probes
 	}
-	zone := ZoneOf(c.Op.Limits)
+	zone := KeyspaceOf(c.Op.Limits)
 	l := q.byZone[zone]
 	if l == nil {
 		if q.byZone == nil {
-			q.byZone = map[Zone]*line{}
+			q.byZone = map[Keyspace]*line{}
 		}
 		l = &line{zone: zone}
 		q.byZone[zone], q.lines = l, append(q.lines, l)

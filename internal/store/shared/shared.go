@@ -40,14 +40,14 @@ type Options struct {
 	MaxQueue int
 }
 
-// Zone names a set of keys.
-type Zone struct {
-	Name      string
+// Keyspace names a zone's keys. They start afresh when its algorithm changes.
+type Keyspace struct {
+	Zone      string
 	Algorithm algorithms.Algorithm
 }
 
-// ZoneOf returns the zone that limits belong to.
-func ZoneOf(limits *store.Limits) Zone { return Zone{limits.Zone, limits.Algorithm} }
+// KeyspaceOf returns the keys that limits are for.
+func KeyspaceOf(limits *store.Limits) Keyspace { return Keyspace{limits.Zone, limits.Algorithm} }
 
 // Store is a shared store. It opens its backend on first use. It also works after
 // Close, by opening the backend for as long as there is work, because Caddy
@@ -84,7 +84,7 @@ func New(o Options, open func(advise func(message string)) Backend) *Store {
 func (s *Store) Do(op *store.Op, result *store.Result) error {
 	err := s.call(op, result, false)
 	if err != nil && !errors.Is(err, ErrDown) {
-		s.suspect(ZoneOf(op.Limits), op.Key, err)
+		s.suspect(KeyspaceOf(op.Limits), op.Key, err)
 	}
 	return err
 }
@@ -117,7 +117,7 @@ func (s *Store) submit(c *Call) bool {
 	}
 	session := s.openSession()
 	shard := session.backend.Route(c.Op.Key)
-	if !c.Probe && s.health.isDown(shard, ZoneOf(c.Op.Limits)) {
+	if !c.Probe && s.health.isDown(shard, KeyspaceOf(c.Op.Limits)) {
 		return false
 	}
 	session.lane(shard).submit(c)

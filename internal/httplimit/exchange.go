@@ -1,4 +1,4 @@
-package slidingratelimit
+package httplimit
 
 import (
 	"net/http"
@@ -17,6 +17,7 @@ import (
 )
 
 const (
+	moduleName        = "sliding_ratelimit"
 	exchangeVar       = moduleName + ".exchange"
 	placeholderPrefix = "http." + moduleName + "."
 )
@@ -58,9 +59,9 @@ func (x *exchange) add() *visit {
 	return v
 }
 
-func (x *exchange) find(z *liveZone, k key.Key) *visit {
+func (x *exchange) find(z *Zone, k key.Key) *visit {
 	for _, v := range x.visits {
-		if v.handler.zone == z && v.key.Digest == k.Digest {
+		if v.gate.zone == z && v.key.Digest == k.Digest {
 			return v
 		}
 	}
@@ -75,7 +76,7 @@ func (x *exchange) remove(v *visit) {
 // A request that was served, and is refused only in an error route, keeps them.
 func (x *exchange) refundEarlierZones() {
 	for _, v := range x.visits {
-		if v.decision == telemetry.Allowed && !v.served && v.handler.zone.count != zone.CountAttempts {
+		if v.decision == telemetry.Allowed && !v.served && v.gate.zone.Count != zone.CountAttempts {
 			v.ticket.Settle(0)
 		}
 	}
@@ -85,7 +86,7 @@ func (x *exchange) writeFields(h http.Header) {
 	reports := make([]headers.Report, 0, 4)
 	for i, v := range x.visits {
 		// Names in a field are unique, so a zone met under two keys speaks once.
-		again := slices.ContainsFunc(x.visits[i+1:], func(later *visit) bool { return later.handler.zone == v.handler.zone })
+		again := slices.ContainsFunc(x.visits[i+1:], func(later *visit) bool { return later.gate.zone == v.gate.zone })
 		if !again && !v.observing {
 			reports = append(reports, headers.Report{Styles: v.styles(), Policy: v.plan.policy, Ticket: &v.ticket})
 		}
@@ -132,7 +133,7 @@ func (x *exchange) placeholder(placeholder string) (value any, known bool) {
 	switch v := x.subject(); {
 	case v == nil:
 	case name == "zone":
-		return v.handler.zone.name, true
+		return v.gate.zone.Name, true
 	case name == "decision":
 		return v.decision.String(), true
 	case name == "retry_after" && v.retryAfter > 0:
@@ -154,7 +155,7 @@ func (x *exchange) MarshalLogObject(entry zapcore.ObjectEncoder) error {
 	if v == nil {
 		return nil
 	}
-	return entry.AddObject(moduleName, zap.DictObject(zap.String("zone", v.handler.zone.name), zap.Stringer("decision", v.decision)))
+	return entry.AddObject(moduleName, zap.DictObject(zap.String("zone", v.gate.zone.Name), zap.Stringer("decision", v.decision)))
 }
 
 // String keeps keys out of anything that prints the request's variables.

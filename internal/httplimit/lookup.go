@@ -1,4 +1,4 @@
-package slidingratelimit
+package httplimit
 
 import (
 	"strings"

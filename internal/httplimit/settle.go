@@ -1,4 +1,4 @@
-package slidingratelimit
+package httplimit
 
 import (
 	"bufio"
@@ -80,7 +80,7 @@ func (w *watcher) finish(status int) {
 		return
 	}
 	v.served = true
-	if v.handler.zone.settles() && v.decision == telemetry.Allowed && v.ticket.Open() {
+	if v.gate.zone.settles() && v.decision == telemetry.Allowed && v.ticket.Open() {
 		w.settle(status)
 		v.reportBan()
 		w.exchange.writeFields(w.Header())
@@ -89,15 +89,15 @@ func (w *watcher) finish(status int) {
 }
 
 func (w *watcher) settle(status int) {
-	z, ticket := w.visit.handler.zone, &w.visit.ticket
+	z, ticket := w.visit.gate.zone, &w.visit.ticket
 	cost := ticket.Cost()
-	if stated := w.Header()[z.costHeader]; len(stated) > 0 {
+	if stated := w.Header()[z.CostHeader]; len(stated) > 0 {
 		cost = parseCost(stated[0], cost)
 	}
 	switch {
-	case z.count != zone.CountStatus || status == statusClientGone:
+	case z.Count != zone.CountStatus || status == statusClientGone:
 		ticket.Settle(cost)
-	case slices.ContainsFunc(z.statuses, func(counted int) bool { return caddyhttp.StatusCodeMatches(status, counted) }):
+	case slices.ContainsFunc(z.Statuses, func(counted int) bool { return caddyhttp.StatusCodeMatches(status, counted) }):
 		ticket.SettleMatch(cost)
 	case errors.Is(w.request.Context().Err(), context.Canceled):
 		// The status may be the hang-up's doing, and hanging up must dodge no count.

@@ -1,53 +1,33 @@
-package slidingratelimit
+package routeinfo
 
 import (
-	"maps"
 	"net/http"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// This file works out where a handler stands among the routes, which Caddy
-// does not tell it.
+// Place is what the routes say about one handler.
+type Place struct {
+	// AccessLogs is whether its server writes any.
+	AccessLogs bool
 
-// routeMatchers describes the matchers of the route whose handlers are being
-// provisioned. Caddy provisions routes in order and then clears their raw
-// handlers, so that route is the first that still has any.
-func routeMatchers(ctx caddy.Context) string {
-	var routes caddyhttp.RouteList
+	// HasErrorRoutes reports whether a request's site has error routes.
+	HasErrorRoutes func(*http.Request) bool
+}
+
+// Locate returns the place of the handler that ctx is provisioning.
+func Locate(ctx caddy.Context) Place {
+	server := serverOf(ctx)
+	return Place{AccessLogs: server != nil && server.Logs != nil, HasErrorRoutes: errorRoutesCheck(ctx, server)}
+}
+
+// serverOf returns nil if the handler is provisioned outside a server.
+func serverOf(ctx caddy.Context) *caddyhttp.Server {
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	if ancestors := ctx.Modules(); len(ancestors) > 1 {
-		switch parent := ancestors[len(ancestors)-2].(type) {
-		case *caddyhttp.Subroute:
-			routes = slices.Concat(parent.Routes, errorRoutes(parent.Errors))
-		case *caddyhttp.App:
-			routes = slices.Concat(server.Routes, errorRoutes(server.Errors))
-			for _, name := range slices.Sorted(maps.Keys(server.NamedRoutes)) {
-				// Named routes come in any order, but each loads its matchers last thing before.
-				if route := server.NamedRoutes[name]; len(route.MatcherSets) > 0 {
-					routes = append(routes, *route)
-				}
-			}
-		}
-	}
-	i := slices.IndexFunc(routes, func(route caddyhttp.Route) bool { return len(route.HandlersRaw) > 0 })
-	if i < 0 {
-		return ""
-	}
-	var sets []string
-	for _, set := range routes[i].MatcherSets {
-		var matchers []string
-		for _, matcher := range set {
-			matchers = append(matchers, caddy.GetModuleName(matcher)+asJSON(matcher))
-		}
-		slices.Sort(matchers)
-		sets = append(sets, strings.Join(matchers, "&"))
-	}
-	return strings.Join(sets, "|")
+	return server
 }
 
 func errorRoutes(errors *caddyhttp.HTTPErrorConfig) caddyhttp.RouteList {

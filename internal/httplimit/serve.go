@@ -1,4 +1,4 @@
-package slidingratelimit
+package httplimit
 
 import (
 	"errors"
@@ -19,11 +19,11 @@ import (
 
 // visit is one request's passage through one zone.
 type visit struct {
-	ticket  zone.Ticket
-	key     key.Key
-	client  netip.Addr
-	handler *Handler
-	plan    *plan
+	ticket zone.Ticket
+	key    key.Key
+	client netip.Addr
+	gate   *Gate
+	plan   *plan
 
 	retryAfter int64 // seconds, as sent; 0 for none
 	decision   telemetry.Decision
@@ -33,28 +33,28 @@ type visit struct {
 }
 
 // ServeHTTP decides the request, and then refuses it or passes it on.
-func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	z := h.zone
+func (g *Gate) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	z := g.zone
 	repl := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
 	vars := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
-	x := exchangeOf(r, vars, repl, h.accessLogs)
+	x := exchangeOf(r, vars, repl, g.place.AccessLogs)
 
 	client := key.ParseAddress(caddy.ToString(vars[caddyhttp.ClientIPVarKey]))
 	plan := z.planFor(repl)
 	if plan == nil || z.exempts(r, client) {
 		return next.ServeHTTP(w, r)
 	}
-	k, outcome := z.key.Of(&key.Request{HTTP: r, ClientIP: client, Values: repl})
+	k, outcome := z.Key.Of(&key.Request{HTTP: r, ClientIP: client, Values: repl})
 	if outcome == key.Skipped {
 		return next.ServeHTTP(w, r)
 	}
-	cost, observing := h.cost(repl), z.observes(repl)
+	cost, observing := g.cost(repl), z.observes(repl)
 
 	// A request that passes a zone twice is charged its highest cost, once.
 	earlier := x.find(z, k)
 	if earlier != nil {
 		if earlier.decision == telemetry.Refused {
-			return h.refuse(w, r, earlier)
+			return g.refuse(w, r, earlier)
 		}
 		if earlier.served || cost <= earlier.ticket.Cost() && plan == earlier.plan && observing == earlier.observing {
 			return next.ServeHTTP(w, r)
@@ -65,17 +65,17 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	}
 
 	v := x.add()
-	v.key, v.client, v.handler, v.plan, v.observing, v.keyless = k, client, h, plan, observing, outcome == key.Rejected
+	v.key, v.client, v.gate, v.plan, v.observing, v.keyless = k, client, g, plan, observing, outcome == key.Rejected
 	v.decide(r, cost)
 	if earlier == nil || earlier.decision != v.decision {
-		z.reporter.Decided(v.decision, &v.ticket, &v.key, client)
+		z.Reporter.Decided(v.decision, &v.ticket, &v.key, client)
 	}
 	v.reportBan()
 
 	if v.decision == telemetry.Refused {
 		x.refundEarlierZones()
 		x.writeFields(w.Header())
-		return h.refuse(w, r, v)
+		return g.refuse(w, r, v)
 	}
 	if v.styles() != 0 {
 		x.writeFields(w.Header())
@@ -91,11 +91,11 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 func (v *visit) decide(r *http.Request, cost int64) {
 	if !v.keyless {
 		request := zone.Request{Key: v.key.Digest, Limits: v.plan.limits, Cost: cost, Observing: v.observing}
-		v.handler.zone.limiter.Take(r.Context(), request, &v.ticket)
+		v.gate.zone.Limiter.Take(r.Context(), request, &v.ticket)
 		if v.ticket.Verdict == zone.Allowed || v.ticket.Verdict == zone.Unchecked {
 			return
 		}
-		v.retryAfter = v.handler.options.retryAfter(&v.ticket)
+		v.retryAfter = v.gate.options.retryAfter(&v.ticket)
 	}
 	v.decision = telemetry.Refused
 	if v.observing {
@@ -105,7 +105,7 @@ func (v *visit) decide(r *http.Request, cost int64) {
 
 func (v *visit) reportBan() {
 	if v.ticket.BanBegan {
-		v.handler.zone.reporter.Banned(v.observing, &v.ticket, &v.key, v.client)
+		v.gate.zone.Reporter.Banned(v.observing, &v.ticket, &v.key, v.client)
 	}
 }
 
@@ -114,14 +114,14 @@ func (v *visit) styles() headers.Styles {
 	if v.observing || len(v.ticket.Statuses) == 0 {
 		return 0
 	}
-	return v.handler.options.styles
+	return v.gate.options.Styles
 }
 
-func (h *Handler) cost(repl *caddy.Replacer) int64 {
-	if h.costOf == nil {
-		return h.options.cost
+func (g *Gate) cost(repl *caddy.Replacer) int64 {
+	if g.costOf == nil {
+		return g.options.Cost
 	}
-	return parseCost(h.costOf.value(repl), 1)
+	return parseCost(g.costOf.value(repl), 1)
 }
 
 // parseCost saturates, so that a huge number is a huge cost and not a garbled one.

@@ -1,7 +1,8 @@
-package slidingratelimit
+package httplimit
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"math/rand/v2"
 	"net/http"
@@ -14,14 +15,15 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
-// response is a way to refuse.
-type response string
+// Response is a way to refuse.
+type Response string
 
+// The choices of response.
 const (
-	respondAuto    response = "auto"
-	respondJSON    response = "json"
-	respondProblem response = "problem"
-	respondError   response = "error"
+	RespondAuto    Response = "auto"
+	RespondJSON    Response = "json"
+	RespondProblem Response = "problem"
+	RespondError   Response = "error"
 )
 
 // reason is why a request is refused. Its texts go into JSON as they are.
@@ -40,7 +42,7 @@ var (
 )
 
 // retryAfter returns the seconds to tell a refused client, or 0 if it is no use to retry.
-func (o *options) retryAfter(t *zone.Ticket) int64 {
+func (o *Options) retryAfter(t *zone.Ticket) int64 {
 	wait := int64(1000)
 	if t.Verdict == zone.Refused {
 		wait = t.Wait()
@@ -48,32 +50,32 @@ func (o *options) retryAfter(t *zone.Ticket) int64 {
 	if wait == algorithms.Never {
 		return 0
 	}
-	if o.jitter > 0 {
-		wait += int64(rand.Float64() * o.jitter * float64(wait))
+	if o.Jitter > 0 {
+		wait += int64(rand.Float64() * o.Jitter * float64(wait))
 	}
 	return max(1, headers.Seconds(wait))
 }
 
-func (h *Handler) refuse(w http.ResponseWriter, r *http.Request, v *visit) error {
+func (g *Gate) refuse(w http.ResponseWriter, r *http.Request, v *visit) error {
 	why := overLimit
 	if v.keyless {
 		why = keyless
 	} else if v.ticket.Verdict == zone.Unavailable {
 		why = unavailable
 	}
-	status := cmp.Or(why.status, h.options.status)
+	status := cmp.Or(why.status, g.options.Status)
 	if v.retryAfter > 0 {
 		w.Header()["Retry-After"] = []string{strconv.FormatInt(v.retryAfter, 10)}
 	}
 
-	style := h.options.response
+	style := g.options.Response
 	// An error raised inside an error route would reach no route.
-	if style == respondError || style == respondAuto && h.hasErrorRoutes(r) && r.Context().Value(caddyhttp.ErrorCtxKey) == nil {
+	if style == RespondError || style == RespondAuto && g.place.HasErrorRoutes(r) && r.Context().Value(caddyhttp.ErrorCtxKey) == nil {
 		return caddyhttp.HandlerError{StatusCode: status, Err: errors.New(string(why.appendMessage(nil, v.retryAfter)))}
 	}
 
 	body := make([]byte, 0, 96)
-	if style == respondProblem {
+	if style == RespondProblem {
 		w.Header()["Content-Type"] = []string{"application/problem+json"}
 		body = append(body, `{"type":"`+why.problemType+`","title":"`+why.title+`","status":`+strconv.Itoa(status)+violatedPolicies(v)+`,"detail":"`...)
 	} else {
@@ -109,5 +111,6 @@ func violatedPolicies(v *visit) string {
 	if names == nil {
 		return ""
 	}
-	return `,"violated-policies":` + asJSON(names)
+	list, _ := json.Marshal(names)
+	return `,"violated-policies":` + string(list)
 }

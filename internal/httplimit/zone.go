@@ -1,0 +1,160 @@
+// Package httplimit holds requests to a zone's limits. serve.go has the way of a request.
+package httplimit
+
+import (
+	"net/http"
+	"net/netip"
+	"slices"
+
+	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
+)
+
+// Zone is one config's rules for a set of keys, joined to their counts.
+type Zone struct {
+	*Rules
+	Name     string
+	Store    string // a description without secrets
+	Limiter  *zone.Zone
+	Reporter *telemetry.Reporter
+
+	logger         *zap.Logger
+	table          *memory.Table
+	planOf, modeOf *lookup
+	ownPlan        *plan
+	byValue        map[string]*plan // nil means unlimited
+	stopProbing    func()
+}
+
+type plan struct {
+	limits *store.Limits
+	policy *headers.Policy
+}
+
+// Resources are what a zone uses, and does not own.
+type Resources struct {
+	State   *zone.State
+	History *telemetry.History
+	Output  telemetry.Output
+	Clock   func() int64
+
+	// Shared is nil for a zone that counts in memory. Store describes either.
+	Shared *shared.Store
+	Store  string
+}
+
+// NewZone returns a zone, and logs what is legal in its rules but probably not meant.
+// Close it when the config is unloaded.
+func NewZone(name string, rules *Rules, r Resources) *Zone {
+	z := &Zone{Rules: rules, Name: name, Store: r.Store, logger: r.Output.Logger.With(zap.String("zone", name)), table: r.State.Table}
+	z.Limiter = zone.New(zone.Config{Count: z.Count, Ban: z.Ban, MaxBytes: z.MaxBytes, OnError: z.OnError, Shared: r.Shared, Observer: r.History}, r.State)
+	gauges := telemetry.Gauges{Memory: z.MemoryStats}
+	if r.Shared != nil {
+		gauges.Up, z.stopProbing = z.StoreUp, r.Shared.Serve(z.keyspace())
+	}
+	z.Reporter = telemetry.NewReporter(r.History, r.Output, gauges, z.makePlans(), r.Clock)
+
+	z.Key.Warn = func(message string) { z.logger.Warn(message) }
+	for _, warning := range z.Key.Warnings() {
+		z.logger.Warn(warning)
+	}
+	if _, listed := z.Plans["default"]; listed {
+		z.logger.Warn("the plan named default is only for the value default; unlisted values get the zone's own rates")
+	}
+	z.planOf, z.modeOf = newLookup("plan", z.PlanBy, z.logger), newLookup("mode", z.ModeBy, z.logger)
+	return z
+}
+
+// Close lets go of the zone's store and its log. Requests that are still running may go on.
+func (z *Zone) Close() {
+	z.Reporter.Close()
+	if z.stopProbing != nil {
+		z.stopProbing()
+	}
+}
+
+// Gate is one handler's way into a zone.
+type Gate struct {
+	zone    *Zone
+	options Options
+	place   routeinfo.Place
+	costOf  *lookup
+}
+
+// NewGate returns a way into the zone from the given place.
+func (z *Zone) NewGate(options Options, place routeinfo.Place) *Gate {
+	return &Gate{zone: z, options: options, place: place, costOf: newLookup("cost", options.CostBy, z.logger)}
+}
+
+func (z *Zone) keyspace() shared.Keyspace {
+	return shared.Keyspace{Zone: z.Name, Algorithm: z.Algorithm}
+}
+
+// StoreUp reports whether the zone's own store decides, and not on_error.
+func (z *Zone) StoreUp() bool { return z.Limiter.Shared == nil || z.Limiter.Shared.Up(z.keyspace()) }
+
+// MemoryStats describes what this node holds of the zone.
+func (z *Zone) MemoryStats() memory.Stats { return z.table.Stats() }
+
+// Limits returns those of the zone's own rates.
+func (z *Zone) Limits() *store.Limits { return z.ownPlan.limits }
+
+// PlanLimits returns the limits of a listed plan, which are nil if it is unlimited.
+func (z *Zone) PlanLimits(value string) (limits *store.Limits, listed bool) {
+	p, listed := z.byValue[value]
+	if p == nil {
+		return nil, listed
+	}
+	return p.limits, true
+}
+
+// makePlans returns the window sizes of all the plans that it makes.
+func (z *Zone) makePlans() (sizes []int64) {
+	makePlan := func(windows []algorithms.Window) *plan {
+		if len(windows) == 0 {
+			return nil
+		}
+		for _, w := range windows {
+			sizes = append(sizes, w.Size)
+		}
+		limits := &store.Limits{Zone: z.Name, Algorithm: z.Algorithm, Windows: windows, MaxEntries: z.MaxEntries, NoBans: z.Ban == 0}
+		return &plan{limits, headers.NewPolicy(limits)}
+	}
+	z.ownPlan, z.byValue = makePlan(z.Windows), map[string]*plan{}
+	for value, windows := range z.Plans {
+		z.byValue[value] = makePlan(windows)
+	}
+	return sizes
+}
+
+// planFor returns nil for an unlimited request.
+func (z *Zone) planFor(repl *caddy.Replacer) *plan {
+	if z.planOf != nil {
+		if p, listed := z.byValue[z.planOf.value(repl)]; listed {
+			return p
+		}
+	}
+	return z.ownPlan
+}
+
+func (z *Zone) observes(repl *caddy.Replacer) bool {
+	return z.Observe || z.modeOf != nil && z.modeOf.value(repl) == "observe"
+}
+
+// exempts does not trust the address of early data, which can be spoofed.
+func (z *Zone) exempts(r *http.Request, client netip.Addr) bool {
+	return slices.ContainsFunc(z.Exempt, func(p netip.Prefix) bool { return p.Contains(client) }) &&
+		(r.TLS == nil || r.TLS.HandshakeComplete)
+}
+
+// settles reports whether a request's charge depends on its response.
+func (z *Zone) settles() bool { return z.Count == zone.CountStatus || z.CostHeader != "" }

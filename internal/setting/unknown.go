@@ -1,0 +1,57 @@
+package setting
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+)
+
+// foreignWords are other limiters' options, with what to do instead.
+var foreignWords = map[string]string{
+	"events":         "write limit",
+	"max_events":     "write limit",
+	"requests":       "write limit",
+	"max":            "write limit",
+	"average":        "write limit",
+	"period":         "write window",
+	"interval":       "write window",
+	"duration":       "write window",
+	"rates":          "write rate",
+	"plans":          "write plan, with a placeholder and a block",
+	"count_status":   "write count status",
+	"name":           "write zone",
+	"burst":          "a sliding window allows bursts up to its limit; to bound them, add a shorter window, as in rate 10/1s 100/1m",
+	"nodelay":        "requests are never delayed, so remove it",
+	"delay":          "requests are never delayed, so remove it",
+	"match":          "put a matcher right after the directive's name",
+	"distributed":    "share counts with redis or postgres",
+	"storage":        "share counts with redis or postgres",
+	"store":          "write memory, redis or postgres",
+	"sweep_interval": "idle keys are freed unaided, so remove it",
+	"log_key":        "write show_keys",
+	"dry_run":        "write mode observe",
+	"whitelist":      "write exempt",
+	"allowlist":      "write exempt",
+	"db":             "put the database in the address, as in redis://localhost:6379/2",
+}
+
+// unknown explains a word that is not in the grammar of its block.
+func (p *Parser) unknown(word string, here Grammar) error {
+	name := strings.ToLower(word)
+	var homes []string
+	for home, grammar := range p.homes {
+		if grammar[name] != nil {
+			homes = append(homes, home)
+		}
+	}
+	switch {
+	case len(homes) > 0:
+		slices.Sort(homes)
+		return fmt.Errorf("%s is misplaced; move it to %s", name, orList(homes))
+	case foreignWords[name] != "":
+		return fmt.Errorf("%q is not an option; %s", word, foreignWords[name])
+	}
+	// A URL on a line of its own may hold a password.
+	return fmt.Errorf("%q is not an option; use %s", WithoutSecrets(word), orList(slices.Sorted(maps.Keys(here))))
+}

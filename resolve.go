@@ -1,0 +1,274 @@
+package slidingratelimit
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"math"
+	"net/http"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
+)
+
+const (
+	maxPlans       = 10_000
+	maxMaxEntries  = 10_000_000
+	defaultMaxSize = 128 << 20
+	leastMaxSize   = 4 << 10
+)
+
+var zoneName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
+
+// definition is the checked config that all handlers of a zone have in common.
+type definition struct {
+	httplimit.Rules
+
+	storeName string
+	store     storeBlock // nil for a zone that counts in memory
+}
+
+// resolve checks the config and fills in the defaults. It reads nothing else,
+// so it gives the same answer where a Caddyfile is adapted and where it runs.
+func (h *Handler) resolve() (*definition, httplimit.Options, error) {
+	var c setting.Checker
+	if h.Zone != "" && !zoneName.MatchString(h.Zone) {
+		c.Failf("zone", "%q is not a name; use 1 to 64 letters, digits, _ or -", h.Zone)
+	}
+	d := new(definition)
+	h.resolveRates(&c, &d.Rules)
+	h.resolveKey(&c, &d.Rules)
+	h.resolveCounting(&c, &d.Rules)
+	h.resolveStores(&c, d)
+	options := h.resolveOptions(&c)
+	return d, options, c.Err
+}
+
+func (h *Handler) resolveRates(c *setting.Checker, r *httplimit.Rules) {
+	var err error
+	r.Algorithm, err = rate.ParseAlgorithm(cmp.Or(h.Algorithm, "log"))
+	c.Check("algorithm", err)
+	r.MaxEntries = c.Number("max_entries", h.MaxEntries, rate.DefaultMaxEntries, 1, maxMaxEntries)
+	if h.MaxEntries != nil && r.Algorithm != algorithms.Log {
+		c.Failf("max_entries", "the counter has no entries; remove it, or use algorithm log")
+	}
+
+	var own []algorithms.Window
+	if h.Limit != nil || h.Window != "" {
+		own = append(own, resolveWindow(c, "limit", "window", Rate{h.Limit, h.Window}))
+	}
+	r.Windows = resolveWindows(c, "rates", own, h.Rates)
+	if len(r.Windows) == 0 {
+		c.Failf("rates", "there is no rate; give one, as in 100/1m, or a limit and a window")
+	}
+
+	switch {
+	case h.Plan == "" && len(h.Plans) == 0:
+		return
+	case h.Plan == "":
+		c.Failf("plans", "nothing picks among them; set plan to a placeholder, such as {vars.plan}")
+	case len(h.Plans) == 0:
+		c.Failf("plan", "there are no plans to pick from; list each value with its rates")
+	case len(h.Plans) > maxPlans:
+		c.Failf("plan", "%d plans are too many; the most is %d", len(h.Plans), maxPlans)
+	}
+	r.PlanBy = c.Placeholder("plan", h.Plan)
+	r.Plans = map[string][]algorithms.Window{}
+	for _, name := range slices.Sorted(maps.Keys(h.Plans)) {
+		plan := h.Plans[name]
+		if plan.Unlimited == (len(plan.Rates) > 0) {
+			c.Failf("plan "+name, "give it either rates or unlimited")
+		}
+		r.Plans[name] = resolveWindows(c, "plan "+name, nil, plan.Rates)
+	}
+}
+
+func resolveWindows(c *setting.Checker, option string, windows []algorithms.Window, rates []Rate) []algorithms.Window {
+	for _, r := range rates {
+		windows = append(windows, resolveWindow(c, option, option, r))
+	}
+	if c.Err == nil {
+		c.Check(option, rate.Sort(windows))
+	}
+	return windows
+}
+
+func resolveWindow(c *setting.Checker, limitOption, windowOption string, r Rate) algorithms.Window {
+	limit := c.Number(limitOption, r.Limit, 0, 0, algorithms.MaxLimit)
+	if r.Window == "" {
+		c.Failf(limitOption, "the limit %d has no window; add one, as in window 1m", limit)
+	}
+	size, err := rate.ParseSize(string(r.Window))
+	c.Check(windowOption, err)
+	if r.Limit == nil {
+		c.Failf(windowOption, "the window %s has no limit; add one, as in limit 100", r.Window)
+	}
+	return algorithms.Window{Limit: limit, Size: size}
+}
+
+func (h *Handler) resolveKey(c *setting.Checker, r *httplimit.Rules) {
+	onMissing, err := key.ParseMissing(cmp.Or(h.OnMissingKey, string(key.MissingIP)))
+	c.Check("on_missing_key", err)
+	r.Key, err = key.Parse(cmp.Or(h.Key, key.Default), key.Options{
+		IPv4Prefix: int(c.Number("ipv4_prefix", h.IPv4Prefix, key.DefaultIPv4Prefix, 0, 32)),
+		IPv6Prefix: int(c.Number("ipv6_prefix", h.IPv6Prefix, key.DefaultIPv6Prefix, 0, 128)),
+		OnMissing:  onMissing,
+		Show:       h.ShowKeys,
+	})
+	c.Check("key", err)
+
+	for _, entry := range h.Exempt {
+		ranges := []string{entry}
+		if strings.EqualFold(entry, "private_ranges") {
+			ranges = caddyhttp.PrivateRangesCIDR()
+		}
+		for _, text := range ranges {
+			prefix, ok := key.ParseRange(text)
+			if !ok {
+				c.Failf("exempt", "%q is not an address; write 192.0.2.1, 10.0.0.0/8 or private_ranges", text)
+			}
+			r.Exempt = append(r.Exempt, prefix)
+		}
+	}
+	slices.SortFunc(r.Exempt, netip.Prefix.Compare)
+}
+
+func (h *Handler) resolveCounting(c *setting.Checker, r *httplimit.Rules) {
+	if h.CostHeader != "" && !httpguts.ValidHeaderFieldName(h.CostHeader) {
+		c.Failf("cost_header", "%q is not a header's name; write it bare, as in X-Cost", h.CostHeader)
+	}
+	r.CostHeader = http.CanonicalHeaderKey(h.CostHeader)
+
+	r.Count = setting.Keyword(c, "count", h.Count, zone.CountPassed, zone.CountAttempts, zone.CountStatus)
+	r.Statuses = slices.Sorted(slices.Values(h.CountStatus))
+	switch {
+	case r.Count == zone.CountStatus && len(r.Statuses) == 0:
+		c.Failf("count", "no status is listed; name those that count, such as 401 or 4xx (in JSON, in count_status)")
+	case r.Count != zone.CountStatus && len(r.Statuses) > 0:
+		c.Failf("count_status", `it has no effect unless count is "status"; set that, or remove it`)
+	}
+	for _, status := range r.Statuses {
+		if (status < 1 || status > 5) && (status < 100 || status > 599) {
+			c.Failf("count", "%d is not a status; use 100 to 599, or a class such as 4xx", status)
+		}
+	}
+
+	r.Ban = c.Millis("ban", string(h.Ban), 0)
+	if strings.Contains(h.Mode, "{") {
+		r.ModeBy = c.Placeholder("mode", h.Mode)
+	} else {
+		r.Observe = setting.Keyword(c, "mode", h.Mode, "enforce", "observe") == "observe"
+	}
+}
+
+func (h *Handler) resolveStores(c *setting.Checker, d *definition) {
+	d.MaxBytes = c.Number("memory max_size", cmp.Or(h.Memory, &Memory{}).MaxSize, defaultMaxSize, leastMaxSize, math.MaxInt64)
+	d.OnError = setting.Keyword(c, "on_error", h.OnError, zone.OnErrorLocal, zone.OnErrorAllow, zone.OnErrorDeny)
+
+	blocks := h.storeBlocks()
+	switch names := slices.Sorted(maps.Keys(blocks)); {
+	case len(names) > 1:
+		c.Failf(names[0], "a zone has one shared store, and this one has %s too; remove one", names[1])
+	case len(names) == 1:
+		d.storeName, d.store = names[0], blocks[names[0]].check(c)
+	}
+}
+
+func (h *Handler) resolveOptions(c *setting.Checker) httplimit.Options {
+	o := httplimit.Options{
+		Cost:     1,
+		Styles:   headers.Default,
+		Response: setting.Keyword(c, "response", h.Response, httplimit.RespondAuto, httplimit.RespondJSON, httplimit.RespondProblem, httplimit.RespondError),
+		Status:   int(c.Number("status", h.Status, http.StatusTooManyRequests, 400, 599)),
+		Jitter:   h.Jitter,
+	}
+	var err error
+	if strings.Contains(string(h.Cost), "{") {
+		o.CostBy = c.Placeholder("cost", string(h.Cost))
+	} else if h.Cost != "" {
+		o.Cost, err = rate.ParseLimit(string(h.Cost))
+		c.Check("cost", err)
+	}
+	if len(h.Headers) > 0 {
+		o.Styles, err = headers.ParseStyles(h.Headers)
+		c.Check("headers", err)
+	} else if h.Headers != nil {
+		c.Failf("headers", `an empty list could mean the default or none; remove it, or write ["off"]`)
+	}
+	if !(h.Jitter >= 0 && h.Jitter <= 1) {
+		c.Failf("jitter", "%g is out of range; use 0 to 1, as in 0.2 for 20%%", h.Jitter)
+	}
+	return o
+}
+
+func (d *definition) derivedName(matcher string) string {
+	return routeinfo.ZoneName(matcher, d.Key.String(), d.Algorithm, d.Windows)
+}
+
+// conflict says how two handlers with one zone name disagree, if they do.
+func (d *definition) conflict(name string, earlier *definition) error {
+	ours, theirs := d.terms(), earlier.terms()
+	for i, term := range ours {
+		if term.value == theirs[i].value {
+			continue
+		}
+		values := fmt.Sprintf(" (%s there, %s here)", theirs[i].value, term.value)
+		if term.private {
+			values = ""
+		}
+		return &setting.Error{Option: cmp.Or(term.option, theirs[i].option), Err: fmt.Errorf("the zone %s is defined differently elsewhere%s; handlers that share a name may "+
+			"differ only in cost, headers, response, status and jitter, so make them agree or rename one", name, values)}
+	}
+	return nil
+}
+
+// term is one option's meaning, whichever way it was spelled.
+type term struct {
+	option  string
+	value   string
+	private bool // too secret or too long to quote
+}
+
+// terms lists every option on which the handlers of a zone must agree.
+func (d *definition) terms() []term {
+	shown := func(option string, value any) term { return term{option: option, value: fmt.Sprint(value)} }
+	return []term{
+		shown("rates", rate.FormatAll(d.Windows)),
+		shown("algorithm", d.Algorithm),
+		shown("max_entries", d.MaxEntries),
+		shown("key", d.Key),
+		shown("on_missing_key", d.Key.OnMissing),
+		shown("ipv4_prefix", d.Key.IPv4Prefix),
+		shown("ipv6_prefix", d.Key.IPv6Prefix),
+		shown("show_keys", d.Key.Show),
+		shown("exempt", d.Exempt),
+		shown("cost_header", fmt.Sprintf("%q", d.CostHeader)),
+		shown("count", fmt.Sprint(d.Count, d.Statuses)),
+		shown("ban", rate.FormatDuration(d.Ban)),
+		shown("mode", d.ModeText()),
+		shown("memory", d.MaxBytes),
+		shown("on_error", d.OnError),
+		{"plan", asJSON(d.Plans) + string(d.PlanBy), true},
+		{d.storeName, d.storeName + asJSON(d.store), true},
+	}
+}
+
+// asJSON is for config, which came from JSON and so can go back to it.
+func asJSON(value any) string {
+	data, _ := json.Marshal(value)
+	return string(data)
+}
