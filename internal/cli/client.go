@@ -17,6 +17,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/printable"
 )
 
 // client talks to one admin endpoint.
@@ -38,9 +39,9 @@ func call[Reply any](c *client, path string, selector *admin.Selector) (reply Re
 	if err != nil {
 		var failure struct{ Error string }
 		if _, body, _ := strings.Cut(err.Error(), "{"); json.Unmarshal([]byte("{"+body), &failure) == nil && failure.Error != "" {
-			return reply, errors.New(plain(failure.Error))
+			return reply, errors.New(printable.Text(failure.Error))
 		}
-		return reply, fmt.Errorf("asking Caddy at %s: %s", c.address, plain(strings.TrimSpace(err.Error())))
+		return reply, fmt.Errorf("asking Caddy at %s: %s", c.address, printable.Text(strings.TrimSpace(err.Error())))
 	}
 	defer func() { _ = response.Body.Close() }()
 	return reply, json.NewDecoder(response.Body).Decode(&reply)

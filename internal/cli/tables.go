@@ -7,12 +7,12 @@ import (
 	"strings"
 	"text/tabwriter"
 	"time"
-	"unicode"
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/printable"
 )
 
 const barWidth = 20
@@ -22,19 +22,9 @@ type table struct{ text strings.Builder }
 
 func (t *table) row(cells ...string) {
 	for i, cell := range cells {
-		cells[i] = plain(cell)
+		cells[i] = printable.Text(cell)
 	}
 	t.text.WriteString(strings.Join(cells, "\t") + "\n")
-}
-
-// plain replaces whatever a terminal might act on.
-func plain(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return unicode.ReplacementChar
-	}, text)
 }
 
 func show[Reply any](c *client, reply Reply, fill func(*table, Reply)) error {

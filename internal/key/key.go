@@ -6,9 +6,9 @@ import (
 	"encoding/hex"
 	"fmt"
 	"net/netip"
-	"strconv"
 	"unicode/utf8"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/printable"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -57,9 +57,8 @@ func appendValue(data []byte, value string) []byte {
 	return append(binary.AppendUvarint(data, uint64(len(value))), value...)
 }
 
-// printable returns a bounded copy of text with escapes for all that a terminal
-// or a log reader might act on.
-func printable(text string) string {
+// labelOf returns a bounded and escaped copy of text.
+func labelOf(text string) string {
 	suffix := ""
 	if len(text) > maxLabel {
 		end := maxLabel
@@ -68,8 +67,7 @@ func printable(text string) string {
 		}
 		text, suffix = text[:end], "…"
 	}
-	quoted := strconv.Quote(text)
-	return quoted[1:len(quoted)-1] + suffix
+	return printable.Escape(text) + suffix
 }
 
 // String returns the key as logs and the admin API show it: an address as it

@@ -187,7 +187,7 @@ func (t *Template) valuesKey(values []string) Key {
 	}
 	k := Key{Digest: digest(data)}
 	if t.Show {
-		k.label = printable(strings.Join(values, " "))
+		k.label = labelOf(strings.Join(values, " "))
 	}
 	return k
 }

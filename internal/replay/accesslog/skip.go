@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 )
 
 // reason is why a line gives no request. There are few, so a tally stays small.
@@ -67,12 +66,4 @@ func (t tally) whyUnusable(file string) error {
 		return fmt.Errorf("%s has no usable line: it holds log messages but no access log entry; Caddy writes those for sites with the log directive", file)
 	}
 	return fmt.Errorf("%s has no usable line: line %d: %s", file, t[i].First.Line, t[i].Reason)
-}
-
-// printable returns a file's name as it is, unless a terminal might act on it.
-func printable(name string) string {
-	if strconv.CanBackquote(name) && !slices.ContainsFunc([]rune(name), func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return name
-	}
-	return strconv.Quote(name)
 }

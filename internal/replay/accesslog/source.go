@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/printable"
 )
 
 // Stdin is the name that stands for standard input.
@@ -51,7 +53,7 @@ func find(path string, stdin io.Reader) (Source, error) {
 	if path == Stdin {
 		return Source{name: "standard input", open: func() (io.ReadCloser, error) { return io.NopCloser(stdin), nil }}, nil
 	}
-	name := printable(path)
+	name := printable.Text(path)
 	info, err := os.Stat(path)
 	switch {
 	case err != nil:
