@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
+	"golang.org/x/time/rate"
 )
 
 // Output is where one config's logs and events go.
@@ -37,26 +38,26 @@ type throttle struct {
 	clock   func() int64
 	message string
 	subject zap.Field
+	lines   *rate.Limiter
 
 	mu      sync.Mutex
-	paidUp  int64 // when the lines so far will have been paid for
 	skipped int64
 	totals  *time.Timer
 }
 
 func newThrottle(out Output, clock func() int64, message string, subject zap.Field) *throttle {
-	return &throttle{out: out, clock: clock, message: message, subject: subject}
+	return &throttle{out: out, clock: clock, message: message, subject: subject, lines: rate.NewLimiter(rate.Every(lineInterval*time.Millisecond), lineBurst)}
 }
 
 func (t *throttle) allow() bool {
+	// The clock is read under the lock, since the limiter gives credit twice when time runs back.
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	now := t.clock()
-	if next := max(t.paidUp, now) + lineInterval; next <= now+lineBurst*lineInterval {
-		t.paidUp = next
+	if t.lines.AllowN(time.UnixMilli(t.clock()), 1) {
 		return true
 	}
-	if t.skipped++; t.skipped == 1 {
+	t.skipped++
+	if t.skipped == 1 {
 		t.totals = time.AfterFunc(totalsEvery, t.flush)
 	}
 	return false
@@ -65,7 +66,8 @@ func (t *throttle) allow() bool {
 func (t *throttle) flush() {
 	t.mu.Lock()
 	skipped := t.skipped
-	if t.skipped = 0; skipped > 0 {
+	t.skipped = 0
+	if skipped > 0 {
 		t.totals.Stop()
 	}
 	t.mu.Unlock()

@@ -87,7 +87,8 @@ func (t *top) record(k *key.Key, size, wait, now int64, lines *throttle) (announ
 	e.key, e.size, e.last = *k, size, now
 
 	announced := now < e.announcedUntil
-	if announce = !announced && lines.allow(); announced || announce {
+	announce = !announced && lines.allow()
+	if announced || announce {
 		if wait == algorithms.Never {
 			wait = 0
 		}
