@@ -121,7 +121,8 @@ func (f *Fields) Write(h http.Header, reports []Report) {
 				if value != "" {
 					lines = slices.Insert(lines, 0, value)
 				}
-				if h[names[i]] = lines; len(lines) == 0 {
+				h[names[i]] = lines
+				if len(lines) == 0 {
 					delete(h, names[i])
 				}
 				continue

@@ -47,7 +47,8 @@ func ParseDuration(text string) (int64, error) {
 		}
 		count, _ := new(big.Rat).SetString(cmp.Or(number, "1"))
 		total.Add(total, count.Mul(count, big.NewRat(millis, 1)))
-		if rest = rest[len(match[0]):]; rest == "" {
+		rest = rest[len(match[0]):]
+		if rest == "" {
 			break
 		}
 	}

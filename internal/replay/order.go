@@ -25,7 +25,8 @@ type sorter struct {
 // add takes a request that was logged at the given time. It reports false if
 // the request is late: one that began after it has been passed on already.
 func (s *sorter) add(a arrival, logged int64) (inTime bool) {
-	if inTime = a.at >= s.emitted; inTime {
+	inTime = a.at >= s.emitted
+	if inTime {
 		s.push(a)
 	}
 	s.emitUntil(logged - s.horizon)

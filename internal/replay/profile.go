@@ -40,7 +40,8 @@ func (p *profile) add(a arrival) {
 	exact, rounded := p.exact.count(a), p.rounded.count(a)
 	for i := range periods {
 		peak := &p.peaks[a.client.index][i]
-		if *peak = max(*peak, exact.Readings[i].Current); *peak > rate.DefaultMaxEntries {
+		*peak = max(*peak, exact.Readings[i].Current)
+		if *peak > rate.DefaultMaxEntries {
 			*peak = max(*peak, rounded.Readings[i].Current)
 		}
 	}

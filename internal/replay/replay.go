@@ -80,17 +80,20 @@ func (r *replay) visit(entry *accesslog.Entry) {
 	r.wholeSeconds = r.wholeSeconds || entry.WholeSeconds
 
 	if !r.sorter.add(arrival{at: entry.Start().UnixMilli(), client: c}, entry.Logged.UnixMilli()) {
-		if r.report.Late++; r.report.FirstLate == nil {
+		r.report.Late++
+		if r.report.FirstLate == nil {
 			r.report.FirstLate = new(entry.Place)
 		}
 	}
 }
 
 func (r *replay) decide(a arrival) {
-	if r.report.Requests++; r.report.Requests == 1 {
+	r.report.Requests++
+	if r.report.Requests == 1 {
 		r.first = a.at
 	}
-	if a.client.requests++; a.client.requests == 1 {
+	a.client.requests++
+	if a.client.requests == 1 {
 		a.client.index = len(r.clients)
 		r.clients = append(r.clients, a.client)
 	}

@@ -63,7 +63,8 @@ func newCandidate(windows []algorithms.Window, algorithm algorithms.Algorithm) *
 
 func (c *candidate) admit(a arrival) (passed bool) {
 	refusals := c.timeline.at(a.at)
-	if passed = c.usage.count(a).OK; !passed {
+	passed = c.usage.count(a).OK
+	if !passed {
 		c.refused[a.client]++
 		*refusals++
 	}

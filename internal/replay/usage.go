@@ -43,7 +43,8 @@ func newMeter(limit, maxEntries int64, sizes []int64) *usage {
 func (u *usage) count(a arrival) *store.Result {
 	u.now, u.op.Key = a.at, a.client.key.Digest
 	_ = u.store.Do(&u.op, &u.result) // the memory store never fails
-	if u.untilSweep--; u.untilSweep == 0 {
+	u.untilSweep--
+	if u.untilSweep == 0 {
 		u.store.Table.Sweep()
 		u.untilSweep = max(minSweepInterval, u.store.Table.Stats().Keys)
 	}

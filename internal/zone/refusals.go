@@ -159,7 +159,8 @@ func (rs *refusals) leastUseful(now int64) (victim store.Key) {
 		if least == nil || !banned && least.banEnds > now || banned == (least.banEnds > now) && r.ends() < least.ends() {
 			victim, least = key, r
 		}
-		if sampled++; sampled == evictionSample {
+		sampled++
+		if sampled == evictionSample {
 			break
 		}
 	}
@@ -231,7 +232,8 @@ func (rs *refusals) sweep(now int64) {
 		if r.ends() <= now {
 			rs.remove(key)
 		}
-		if seen++; seen%sweepStep == 0 {
+		seen++
+		if seen%sweepStep == 0 {
 			rs.mu.Unlock() // lets requests in
 			rs.mu.Lock()
 		}

@@ -114,7 +114,8 @@ func (l *lines) next() ([]byte, error) {
 	if errors.Is(err, bufio.ErrBufferFull) {
 		l.long = append(l.long[:0], line...)
 		for errors.Is(err, bufio.ErrBufferFull) {
-			if line, err = l.in.ReadSlice(l.ending); len(l.long) <= maxLine+len("\r\n") {
+			line, err = l.in.ReadSlice(l.ending)
+			if len(l.long) <= maxLine+len("\r\n") {
 				l.long = append(l.long, line...)
 			}
 		}

@@ -63,7 +63,7 @@ func (l *lane) redial() {
 func (l *lane) wantedConnections() int {
 	most := l.backend.Connections(l.name)
 	flights := l.pace.flights(most)
-	if flights == 1 && l.pace.busy && most > 1 && !l.backend.LocksKeys() {
+	if flights == 1 && l.pace.hadFullBatch && most > 1 && !l.backend.LocksKeys() {
 		return 2
 	}
 	return flights

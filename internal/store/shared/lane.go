@@ -55,7 +55,7 @@ func (l *lane) submit(c *Call) {
 	}
 	l.due = min(l.due, c.deadline)
 	l.queue.add(c)
-	if l.queue.length > l.MaxQueue && len(l.queue.lines) > 0 {
+	if l.queue.length > l.MaxQueue {
 		if excess := l.queue.evict(); excess != nil {
 			excess.release(ErrBusy)
 		}

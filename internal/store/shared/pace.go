@@ -43,8 +43,8 @@ type pace struct {
 	// leastRoom is for a batch that leaves while the window is full.
 	leastRoom int
 
-	// busy is whether the lane has ever had a full batch.
-	busy bool
+	// hadFullBatch is whether the lane has ever had one.
+	hadFullBatch bool
 
 	// trip is the time of a batch with next to no work in it, and nextTrip the
 	// least of the present period.
@@ -70,7 +70,7 @@ func (p *pace) longestBatch() time.Duration { return p.trip + p.slack()/3 }
 // answered learns from a batch of own calls, which left with load calls in flight
 // in all. It took so long by the wall clock, and so long by the calm one.
 func (p *pace) answered(own, load int, took, calmTook time.Duration) {
-	p.busy = p.busy || load >= fullBatch
+	p.hadFullBatch = p.hadFullBatch || load >= fullBatch
 	switch stalled := took > calmTook+longestBeat; {
 	case load <= fewCalls && !stalled:
 		p.measure(took)
@@ -81,7 +81,7 @@ func (p *pace) answered(own, load int, took, calmTook time.Duration) {
 	}
 	// A near server takes turns among its connections, so a batch does not wait for
 	// those that left before it.
-	if p.trip < 2*p.gap {
+	if p.near() {
 		load = own
 	}
 	// What the store can bear lies between what the two clocks say. A node that is
@@ -117,15 +117,19 @@ func (p *pace) measure(took time.Duration) {
 		p.nextTrip = took
 	}
 	p.trip, p.nextTrip = min(p.trip, took), min(p.nextTrip, took)
-	if p.samples++; p.samples%tripSamples == 0 {
+	p.samples++
+	if p.samples%tripSamples == 0 {
 		p.trip = p.nextTrip
 	}
 }
 
+// near reports whether a round trip has no room for a second gap.
+func (p *pace) near() bool { return p.trip < 2*p.gap }
+
 // flights returns how many batches the distance calls for, up to most.
 func (p *pace) flights(most int) int {
 	// The first few batches can all be unlucky, but not by much of the timeout.
-	if p.samples < tripSamples/4 && p.trip < p.timeout/16 {
+	if p.near() || p.samples < tripSamples/4 && p.trip < p.timeout/16 {
 		return 1
 	}
 	return max(1, min(int(p.trip/p.gap), most))

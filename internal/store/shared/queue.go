@@ -76,6 +76,9 @@ func (q *queue) putBack(calls []*Call) {
 
 // evict removes the newest decision of the zone with the most, or returns nil.
 func (q *queue) evict() *Call {
+	if len(q.lines) == 0 {
+		return nil
+	}
 	l := slices.MaxFunc(q.lines, func(a, b *line) int { return cmp.Compare(len(a.decisions), len(b.decisions)) })
 	if len(l.decisions) == 0 {
 		return nil
