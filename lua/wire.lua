@@ -9,9 +9,13 @@
 --              whether bans apply, number of rates,
 --              and for each rate: window size, limit, the receipt's stamp
 --
+-- An operation of the kind HOLD belongs to the one before it, and acts on that key's
+-- holds. It releases its cost, and holds its amount and whatever the other was admitted
+-- for. The keys of holds come last in KEYS, in the order of the keys that have any.
+--
 -- Equal operations come as one, with their number in times. The reply is the
--- time, and then an element for each key: its results, or a list of one error.
--- Keys past the end of the reply were left alone, and are to be sent again.
+-- time, and then an element for each key: its results and then those of its holds, or
+-- a list of one error. Keys past the end of the reply were left alone, and are to be sent again.
 --
 --   result     how many times it succeeded, generation, the key's time, end of the ban,
 --              and for each rate: the stamp charged, and a reading of three numbers
@@ -23,9 +27,10 @@ end
 
 local call, encode, decode = redis.call, struct.pack, struct.unpack
 
-local TAKE, ATTEMPT, SETTLE, BAN = 0, 1, 2, 3
+local TAKE, ATTEMPT, SETTLE, BAN, HOLD = 0, 1, 2, 3, 5
 local OPERATION, RATE = '<dddddddd', '<ddd'
 local RESULT_OF_ONE_RATE = '<dddddddd'
+local RESULT_BYTES, RATE_RESULT_BYTES = 32, 32
 local MAX_USAGE = 2e12
 local CORRUPT = "the key's stored state is corrupt"
 

@@ -4,6 +4,7 @@ package store
 
 import (
 	"encoding/hex"
+	"slices"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 )
@@ -42,6 +43,12 @@ type Limits struct {
 	NoBans bool
 }
 
+// Equal reports whether two limits are the same rules for the same keys.
+func (l *Limits) Equal(other *Limits) bool {
+	return l == other || l.Zone == other.Zone && l.Algorithm == other.Algorithm && slices.Equal(l.Windows, other.Windows) &&
+		l.MaxEntries == other.MaxEntries && l.NoBans == other.NoBans
+}
+
 // Kind is what an operation does. The Lua scripts know these numbers.
 type Kind uint8
 
@@ -76,6 +83,9 @@ type Op struct {
 	Cost    int64 // 1 to algorithms.MaxUsage
 	Amount  int64
 	Receipt *Receipt
+
+	// Holding is nil if the operation leaves the key's holds alone.
+	Holding *Holding
 }
 
 // Receipt says where a charge went.
@@ -102,6 +112,9 @@ type Result struct {
 
 	// Readings has one element for each window. Its capacity is reused.
 	Readings []Reading
+
+	// Holds are set if the operation had a Holding.
+	Holds Holds
 }
 
 // Reading is the usage of one window. FitEntry is 0 when the result is OK.
@@ -113,9 +126,11 @@ type Reading struct {
 }
 
 // Receipt returns what a refund of this result's charge must present.
-func (r *Result) Receipt() *Receipt {
-	receipt := &Receipt{Generation: r.Generation}
-	for i, reading := range r.Readings {
+func (r *Result) Receipt() *Receipt { return newReceipt(r.Generation, r.Readings) }
+
+func newReceipt(generation uint32, readings []Reading) *Receipt {
+	receipt := &Receipt{Generation: generation}
+	for i, reading := range readings {
 		receipt.Stamps[i] = reading.Stamp
 	}
 	return receipt
@@ -134,5 +149,5 @@ func (r *Result) Status(op *Op, i int) algorithms.Status {
 func (r *Result) Set(other *Result) {
 	readings := append(r.Readings[:0], other.Readings...)
 	*r = *other
-	r.Readings = readings
+	r.Readings, r.Holds.Readings = readings, slices.Clone(other.Holds.Readings)
 }

@@ -79,7 +79,14 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 	defer s.mu.Unlock()
 	// Read under the lock, or a sweep could drop what still counts at this time.
 	clock := t.clock()
+	grew = t.applyToRecord(s, hash, op, clock, result)
+	if op.Holding != nil {
+		s.applyHolding(op, clock, result)
+	}
+	return grew
+}
 
+func (t *Table) applyToRecord(s *shard, hash uint64, op *store.Op, clock int64, result *store.Result) (grew bool) {
 	link := s.find(hash, op.Key)
 	if link == nil {
 		fresh := record{key: op.Key}

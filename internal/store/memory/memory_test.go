@@ -3,6 +3,7 @@ package memory
 import (
 	"encoding/binary"
 	"runtime"
+	"strings"
 	"testing"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -17,9 +18,15 @@ func TestConformance(t *testing.T) {
 			table = NewTable(clock)
 			return []store.Store{&Store{Table: table, MaxBytes: 1 << 30}}
 		},
-		Dump: func(*testing.T, string) string {
+		Dump: func(_ *testing.T, zone string) string {
 			var dump []byte
 			for i := range table.shards {
+				if strings.HasSuffix(zone, ".open") {
+					for _, holds := range table.shards[i].holds {
+						dump = holds.Encode(dump)
+					}
+					continue
+				}
 				for _, r := range table.shards[i].buckets {
 					for ; r != nil; r = r.next {
 						dump = r.ledger.Encode(dump)

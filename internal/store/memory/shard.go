@@ -14,8 +14,13 @@ type shard struct {
 	mu      sync.Mutex
 	buckets []*record // its length is a power of two
 	records int
-	ticks   uint64    // counts visits, to order records by recency
-	_       [2]uint64 // keeps each lock on its own cache line
+	ticks   uint64 // counts visits, to order records by recency
+
+	// holds are never evicted, or open charges would look settled. There are no
+	// more of them than requests under way, each of which releases its own.
+	holds map[store.Key]*ledger.Ledger
+
+	_ uint64 // keeps each lock on its own cache line
 }
 
 type record struct {
@@ -48,6 +53,22 @@ func (s *shard) find(hash uint64, key store.Key) **record {
 		}
 	}
 	return nil
+}
+
+func (s *shard) applyHolding(op *store.Op, clock int64, result *store.Result) {
+	holds := s.holds[op.Key]
+	if holds == nil {
+		holds = new(ledger.Ledger)
+	}
+	holds.ApplyHolding(op, clock, result)
+	switch {
+	case holds.Empty():
+		delete(s.holds, op.Key)
+	case s.holds == nil:
+		s.holds = map[store.Key]*ledger.Ledger{op.Key: holds}
+	default:
+		s.holds[op.Key] = holds
+	}
 }
 
 func (t *Table) insert(s *shard, hash uint64, r record) *record {

@@ -9,8 +9,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
@@ -26,42 +24,29 @@ type commitError struct{ error }
 
 func (e commitError) Unwrap() error { return e.error }
 
-// row is one key of a batch.
-type row struct {
-	calls []*shared.Call
-	state []byte
-	err   error // what is wrong with this key alone
-}
-
-// changes are what a transaction writes.
-type changes struct {
-	keys    []string
-	expires []int64
-	states  [][]byte
-	removed []string
-	needed  bool // whether any ledger changed
-}
-
 // transact runs calls in one transaction. If that works, each has its outcome,
 // which is errContended where the row could not be locked.
 func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locking) error {
-	rows := map[string]*row{}
-	for _, group := range shared.GroupByKey(calls) {
-		op := &group[0].Op
-		rows[op.Limits.Zone+":"+op.Limits.Algorithm.String()+":"+op.Key.String()] = &row{calls: group, err: errContended}
+	rows := rows{}
+	var groups []group
+	for _, calls := range shared.GroupByKey(calls) {
+		groups = append(groups, rows.groupOf(calls))
 	}
 
 	began := time.Now()
 	clock, err := c.lock(ctx, rows, locking)
 	if err == nil {
-		err = c.commit(ctx, c.apply(rows, clock), began)
+		for _, g := range groups {
+			g.apply(clock)
+		}
+		err = c.commit(ctx, c.changesOf(rows), began)
 	}
 	c.rollBackFailure(ctx)
 	if err != nil {
 		return err
 	}
-	for _, r := range rows {
-		shared.SetErr(r.calls, r.err)
+	for _, g := range groups {
+		shared.SetErr(g.calls, g.err())
 	}
 	return nil
 }
@@ -89,7 +74,7 @@ func (c *conn) prepare(ctx context.Context) {
 }
 
 // lock begins the transaction, and reads the clock only once it has the locks.
-func (c *conn) lock(ctx context.Context, rows map[string]*row, locking locking) (clock int64, err error) {
+func (c *conn) lock(ctx context.Context, rows rows, locking locking) (clock int64, err error) {
 	keys := slices.Sorted(maps.Keys(rows))
 	var trip pgx.Batch
 	trip.Queue(begin)
@@ -110,40 +95,6 @@ func (c *conn) lock(ctx context.Context, rows map[string]*row, locking locking) 
 		clock = c.Clock()
 	}
 	return clock, err
-}
-
-func (b *backend) apply(rows map[string]*row, clock int64) (c changes) {
-	for key, r := range rows {
-		if r.err != nil {
-			continue
-		}
-		l, changed := r.apply(clock)
-		switch {
-		case r.err != nil:
-		case l.Empty():
-			c.removed = append(c.removed, key)
-		case changed:
-			c.keys = append(c.keys, key)
-			c.expires = append(c.expires, l.Expires()+b.Grace.Milliseconds())
-			c.states = append(c.states, l.Encode(make([]byte, 0, len(r.state)+32)))
-		}
-		c.needed = c.needed || changed
-	}
-	return c
-}
-
-func (r *row) apply(clock int64) (l *ledger.Ledger, changed bool) {
-	l, r.err = ledger.Decode(r.calls[0].Op.Limits.Algorithm, r.state)
-	if r.err != nil {
-		if !slices.ContainsFunc(r.calls, func(c *shared.Call) bool { return c.Op.Kind == store.Reset }) {
-			return nil, false
-		}
-		l, r.err, changed = new(ledger.Ledger), nil, true // a reset clears what cannot be read
-	}
-	for _, call := range r.calls {
-		changed = l.Apply(&call.Op, clock, &call.Result) || changed
-	}
-	return l, changed
 }
 
 // commit ends the transaction that began at the given time.

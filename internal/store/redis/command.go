@@ -1,6 +1,9 @@
 package redis
 
 import (
+	"cmp"
+	"slices"
+
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
@@ -37,6 +40,7 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	var open [len(b.scripts)]*command // by algorithm, the command that has room
 	for _, group := range shared.GroupByKey(scripted) {
 		algorithm, alone := group[0].Op.Limits.Algorithm, group[0].Probe || b.oneKeyAScript.Load()
+		slices.SortStableFunc(group, renewalsFirst)
 		for len(group) > 0 {
 			n, work := fitting(group)
 			c := open[algorithm]
@@ -53,10 +57,20 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	return commands
 }
 
+// renewalsFirst keeps any call from seeing a hold released and not yet renewed,
+// since a script makes all of a key's releases before anything else.
+func renewalsFirst(a, b *shared.Call) int {
+	renews := func(c *shared.Call) int64 { return flag(c.Op.Holding != nil && c.Op.Holding.Renew > 0) }
+	return cmp.Compare(renews(b), renews(a))
+}
+
 // fitting returns how many of one key's calls fit into a script, and their work.
 func fitting(group []*shared.Call) (calls, work int) {
 	for run := range runs(group) {
 		windows := len(run[0].Op.Limits.Windows)
+		if h := run[0].Op.Holding; h != nil {
+			windows += len(h.Limits.Windows)
+		}
 		if work+windows > maxScriptWork {
 			break
 		}
@@ -65,17 +79,30 @@ func fitting(group []*shared.Call) (calls, work int) {
 	return calls, work
 }
 
-func (b *backend) arguments(c *command) []any {
-	if c.script == nil {
-		return []any{"del", b.keyName(&c.keys[0][0].Op)}
+// keyNames returns the names of the keys, and after them those of their holds. A
+// proxy that routes by the first name thus keeps a key and its holds together.
+func (b *backend) keyNames(keys [][]*shared.Call) []any {
+	names := make([]any, len(keys))
+	for k, calls := range keys {
+		op := &calls[0].Op
+		names[k] = b.keyName(op.Limits, op.Key)
+		if limits := shared.HoldLimits(calls); limits != nil {
+			names = append(names, b.keyName(limits, op.Key))
+		}
 	}
-	args := append(make([]any, 0, len(c.keys)+8), "evalsha", c.script.hash, len(c.keys))
+	return names
+}
+
+func (b *backend) arguments(c *command) []any {
+	names := b.keyNames(c.keys)
+	if c.script == nil {
+		return append([]any{"del"}, names...)
+	}
+	args := append(make([]any, 0, len(names)+8), "evalsha", c.script.hash, len(names))
 	if c.withSource {
 		args[0], args[1] = "eval", c.script.source
 	}
-	for _, calls := range c.keys {
-		args = append(args, b.keyName(&calls[0].Op))
-	}
+	args = append(args, names...)
 	var clock int64
 	if b.Clock != nil {
 		clock = b.Clock()

@@ -80,6 +80,13 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 	case goredis.HasErrorPrefix(err, "CROSSSLOT") && len(cmd.keys) > 1:
 		c.oneKeyAScript.Store(true)
 		return c.pack(slices.Concat(cmd.keys...))
+	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.HoldLimits(cmd.keys[0]) != nil:
+		// While a slot moves, a Cluster runs nothing on two of its keys. The count matters more.
+		calls := slices.Concat(cmd.keys...)
+		for _, call := range calls {
+			call.Op.Holding = nil
+		}
+		return c.pack(calls)
 	default:
 		_, replied := errors.AsType[goredis.Error](err)
 		c.spoiled = c.spoiled || !replied

@@ -77,6 +77,8 @@ func (f *fixture) run(calls ...*shared.Call) (outcomes string) {
 	return outcomes
 }
 
+func (f *fixture) nameOf(call *shared.Call) string { return f.keyName(call.Op.Limits, call.Op.Key) }
+
 func (f *fixture) number(args ...any) int {
 	n, _ := strconv.Atoi(f.server.Do(args...))
 	return n
@@ -99,8 +101,8 @@ func TestABatchIsOneCallAndABadKeyFailsAlone(t *testing.T) {
 		f := newFixture(t)
 		call := func(key byte) *shared.Call { return take(algorithm, key, 2, hour) }
 		f.run(call(0))
-		f.server.Do("set", f.keyName(&call(2).Op), "nonsense of some length, 31 chr")
-		f.server.Do("rpush", f.keyName(&call(3).Op), "another type")
+		f.server.Do("set", f.nameOf(call(2)), "nonsense of some length, 31 chr")
+		f.server.Do("rpush", f.nameOf(call(3)), "another type")
 		f.server.Do("config", "resetstat")
 
 		got := f.run(call(1), call(2), call(1), call(3), call(2), call(4), call(1))
@@ -152,7 +154,7 @@ func TestKeysAreSmallAndLiveAsLongAsNeeded(t *testing.T) {
 	f.now += 15_000
 	counter := take(algorithms.Counter, 1, 1000, minute)
 	f.run(counter)
-	name := f.keyName(&counter.Op)
+	name := f.nameOf(counter)
 	if ttl := f.number("pttl", name); ttl > 2*minute-15_000 || ttl < minute+15_000 {
 		t.Errorf("a counter 15 s into its bucket lives %d ms", ttl)
 	}
@@ -172,7 +174,7 @@ func TestKeysAreSmallAndLiveAsLongAsNeeded(t *testing.T) {
 		f.now += 3000
 		f.run(log)
 	}
-	name = f.keyName(&log.Op)
+	name = f.nameOf(log)
 	if bytes := f.number("memory", "usage", name); bytes > 5000 || log.Result.Readings[0].Current != 1000 {
 		t.Errorf("a log of %d takes %d bytes", log.Result.Readings[0].Current, bytes)
 	}
@@ -272,7 +274,7 @@ func FuzzStoredState(f *testing.F) {
 		fix.now = 65_000 + 1000*int64(later)
 		bad, good := take(algorithm, 1, 5, minute), take(algorithm, 2, algorithms.MaxLimit, minute)
 		bad.Op.Kind = store.Attempt
-		if err := fix.server.Client.Set(t.Context(), fix.keyName(&bad.Op), stored, 0).Err(); err != nil {
+		if err := fix.server.Client.Set(t.Context(), fix.keyName(bad.Op.Limits, bad.Op.Key), stored, 0).Err(); err != nil {
 			t.Fatal(err)
 		}
 		got := fix.run(bad, good)

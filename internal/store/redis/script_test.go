@@ -141,6 +141,33 @@ func TestBatchesOfRefundsAndTakesAgreeWithTheLedger(t *testing.T) {
 	}
 }
 
+func TestARenewalInABatchHidesNoHold(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	for _, algorithm := range []algorithms.Algorithm{algorithms.Log, algorithms.Counter} {
+		holdLimits := take(algorithm, 1, 1, minute).Op.Limits
+		holdLimits.Zone += ":.open"
+		call := func(amount int64, holding store.Holding) *shared.Call {
+			c := take(algorithm, 1, 3, hour)
+			holding.Limits = holdLimits
+			c.Op.Amount, c.Op.Holding = amount, &holding
+			return c
+		}
+		first := call(1, store.Holding{})
+		f.run(first)
+
+		takes := []*shared.Call{call(1, store.Holding{}), call(1, store.Holding{}), call(1, store.Holding{})}
+		renewal := call(0, store.Holding{Release: 1, Receipt: first.Result.Holds.Receipt(), Renew: 1})
+		got := f.run(takes[0], takes[1], take(algorithm, 2, 3, hour), takes[2], renewal)
+		for _, c := range takes {
+			got += fmt.Sprintf(" %d,%d", c.Result.Readings[0].Current, c.Result.Holds.Readings[0].Current)
+		}
+		if want := "aaara 2,2 3,3 3,3"; got != want {
+			t.Errorf("%s: got %s; want %s", algorithm, got, want)
+		}
+	}
+}
+
 func TestAMissingKeyMayReadAsNilAsOnKvrocks(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
@@ -163,8 +190,8 @@ func TestSlotsAreTheServers(t *testing.T) {
 	for key := range byte(100) {
 		op := take(algorithms.Log, key, 1, hour).Op
 		op.Key[15], op.Key[7] = 3*key, ^key
-		if got, want := strconv.Itoa(int(slotOf(op.Key))), node.Do("cluster", "keyslot", f.keyName(&op)); got != want {
-			t.Errorf("%s is in slot %s; want %s", f.keyName(&op), got, want)
+		if got, want := strconv.Itoa(int(slotOf(op.Key))), node.Do("cluster", "keyslot", f.keyName(op.Limits, op.Key)); got != want {
+			t.Errorf("%s is in slot %s; want %s", f.keyName(op.Limits, op.Key), got, want)
 		}
 	}
 }

@@ -22,6 +22,9 @@ const (
 	firstList = 3
 
 	numberBytes = 8
+
+	// holdKind is the kind of the operation that stands for a Holding.
+	holdKind = 5
 )
 
 var errBadReply = errors.New("the script's reply is malformed")
@@ -45,10 +48,17 @@ func runs(group []*shared.Call) iter.Seq[[]*shared.Call] {
 
 // merges reports whether two operations on a key are equal takes or equal refunds.
 func merges(a, b *store.Op) bool {
-	if a.Kind != b.Kind || a.Limits != b.Limits || a.Cost != b.Cost || a.Amount != b.Amount {
+	if a.Kind != b.Kind || !a.Limits.Equal(b.Limits) || a.Cost != b.Cost || a.Amount != b.Amount || !holdAlike(a.Holding, b.Holding) {
 		return false
 	}
 	return a.Kind == store.Take || a.Kind == store.Settle && a.Amount < 0 && *a.Receipt == *b.Receipt
+}
+
+func holdAlike(a, b *store.Holding) bool {
+	if a == nil || b == nil {
+		return a == b
+	}
+	return a.Limits.Equal(b.Limits) && a.Renew == 0 && b.Renew == 0 && a.Release == b.Release && (a.Release == 0 || *a.Receipt == *b.Receipt)
 }
 
 // encode appends ARGV to args.
@@ -60,6 +70,9 @@ func encode(args []any, clock int64, keys [][]*shared.Call) []any {
 		list = list[:0]
 		for run := range runs(calls) {
 			list = appendOperation(list, &run[0].Op, len(run))
+			if h := run[0].Op.Holding; h != nil {
+				list = appendOperation(list, &store.Op{Kind: holdKind, Limits: h.Limits, Cost: h.Release, Amount: h.Renew, Receipt: h.Receipt}, len(run))
+			}
 		}
 		i := slices.IndexFunc(lists, func(known []byte) bool { return bytes.Equal(known, list) })
 		if i < 0 {
@@ -121,6 +134,9 @@ func decode(keys [][]*shared.Call, reply any, outcome func(error) error) (rest [
 		for run := range runs(keys[k]) {
 			r.readRun(run, clock)
 		}
+		for run := range runs(keys[k]) {
+			r.readHolds(run, clock)
+		}
 		if r.bad {
 			shared.SetErr(keys[k], errBadReply)
 		}
@@ -161,6 +177,28 @@ func (r *reader) readRun(run []*shared.Call, clock int64) {
 		if call.Op.Kind == store.Take {
 			rewind(&call.Result, call.Op.Amount, succeeded-int64(i)-1)
 		}
+	}
+}
+
+// readHolds gives each call of a run the holds as they were right after its own.
+func (r *reader) readHolds(run []*shared.Call, clock int64) {
+	h := run[0].Op.Holding
+	if h == nil {
+		return
+	}
+	var after store.Result
+	r.readResult(h.Limits, clock, &after)
+	var heldLater int64
+	for _, call := range slices.Backward(run) {
+		held := call.Op.Held(&call.Result)
+		holds := store.Holds{Generation: after.Generation, Readings: make([]store.Reading, len(after.Readings))}
+		for i, reading := range after.Readings {
+			holds.Readings[i].Current, holds.Readings[i].Previous = max(0, reading.Current-heldLater), reading.Previous
+			if held > 0 {
+				holds.Readings[i].Stamp = reading.Stamp
+			}
+		}
+		call.Result.Holds, heldLater = holds, heldLater+held
 	}
 }
 

@@ -115,3 +115,14 @@ func GroupByKey(calls []*Call) [][]*Call {
 	}
 	return groups
 }
+
+// HoldLimits returns limits that name the holds of one key's calls, or nil if
+// none of them has a Holding.
+func HoldLimits(group []*Call) *store.Limits {
+	for _, c := range group {
+		if c.Op.Holding != nil {
+			return c.Op.Holding.Limits
+		}
+	}
+	return nil
+}

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"slices"
 	"time"
-
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 // queue holds the calls that wait for a lane, and shares each batch among their
@@ -30,7 +28,11 @@ func (l *line) length() int { return len(l.corrections) + len(l.decisions) }
 
 func shorter(a, b *line) int { return cmp.Compare(a.length(), b.length()) }
 
-func (c *Call) isDecision() bool { return c.Op.Kind == store.Take || c.Op.Kind == store.Attempt }
+// isDecision tells a request's own take from one that only comes to release or renew a hold.
+func (c *Call) isDecision() bool {
+	h := c.Op.Holding
+	return c.Op.IsTake() && (h == nil || h.Release == 0 && h.Renew == 0)
+}
 
 // wanted reports whether the call is still worth sending. A decision that nobody
 // waits for must not be charged, but a refund is as good late.

@@ -31,6 +31,7 @@ func Run(t *testing.T, h Harness) {
 		"shared timelines":  sharedTimelines,
 		"settling":          settlingTimelines,
 		"bans":              banTimelines,
+		"holds":             holdTimelines,
 		"model":             againstModel,
 		"long logs":         longLogsAgainstModel,
 		"races":             races,
@@ -112,7 +113,12 @@ type outcome struct {
 
 func (tl *timeline) do(kind store.Kind, cost, amount int64, receipt *store.Receipt) *outcome {
 	tl.Helper()
-	o := &outcome{tl: tl, op: store.Op{Kind: kind, Key: tl.key, Limits: tl.limits, Cost: cost, Amount: amount, Receipt: receipt}}
+	return tl.run(store.Op{Kind: kind, Key: tl.key, Limits: tl.limits, Cost: cost, Amount: amount, Receipt: receipt})
+}
+
+func (tl *timeline) run(op store.Op) *outcome {
+	tl.Helper()
+	o := &outcome{tl: tl, op: op}
 	if err := tl.nodes[rand.IntN(len(tl.nodes))].Do(&o.op, &o.Result); err != nil {
 		tl.Errorf("%+v: %v", o.op, err)
 		o.Readings = make([]store.Reading, len(tl.limits.Windows))
