@@ -11,12 +11,12 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // testClock, if a test sets it, is the clock of every zone and store.
@@ -82,7 +82,7 @@ func (a *app) newZone(name string, d *definition) (*httplimit.Zone, error) {
 			return nil, err
 		}
 	}
-	r.State = keep(a, stateID{name, d.Algorithm}, func() *zone.State { return zone.NewState(r.Clock) }, (*zone.State).Close)
+	r.State = keep(a, stateID{name, d.Algorithm}, func() *limiter.State { return limiter.NewState(r.Clock) }, (*limiter.State).Close)
 	r.History = keep(a, historyID(name), func() *telemetry.History { return telemetry.NewHistory(name) }, func(*telemetry.History) {})
 	z := httplimit.NewZone(name, &d.Rules, r)
 	a.releases = append(a.releases, z.Close)

@@ -19,10 +19,10 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 const (
@@ -153,12 +153,12 @@ func (h *Handler) resolveCounting(c *setting.Checker, r *httplimit.Rules) {
 	}
 	r.CostHeader = http.CanonicalHeaderKey(h.CostHeader)
 
-	r.Count = setting.Keyword(c, "count", h.Count, zone.CountPassed, zone.CountAttempts, zone.CountStatus)
+	r.Count = setting.Keyword(c, "count", h.Count, limiter.CountPassed, limiter.CountAttempts, limiter.CountStatus)
 	r.Statuses = slices.Sorted(slices.Values(h.CountStatus))
 	switch {
-	case r.Count == zone.CountStatus && len(r.Statuses) == 0:
+	case r.Count == limiter.CountStatus && len(r.Statuses) == 0:
 		c.Failf("count", "no status is listed; name those that count, such as 401 or 4xx (in JSON, in count_status)")
-	case r.Count != zone.CountStatus && len(r.Statuses) > 0:
+	case r.Count != limiter.CountStatus && len(r.Statuses) > 0:
 		c.Failf("count_status", `it has no effect unless count is "status"; set that, or remove it`)
 	}
 	for _, status := range r.Statuses {
@@ -177,7 +177,7 @@ func (h *Handler) resolveCounting(c *setting.Checker, r *httplimit.Rules) {
 
 func (h *Handler) resolveStores(c *setting.Checker, d *definition) {
 	d.MaxBytes = c.Number("memory max_size", cmp.Or(h.Memory, &Memory{}).MaxSize, defaultMaxSize, leastMaxSize, math.MaxInt64)
-	d.OnError = setting.Keyword(c, "on_error", h.OnError, zone.OnErrorLocal, zone.OnErrorAllow, zone.OnErrorDeny)
+	d.OnError = setting.Keyword(c, "on_error", h.OnError, limiter.OnErrorLocal, limiter.OnErrorAllow, limiter.OnErrorDeny)
 
 	blocks := h.storeBlocks()
 	switch names := slices.Sorted(maps.Keys(blocks)); {

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // Styles is a set of header conventions.
@@ -75,11 +75,11 @@ func NewPolicy(limits *store.Limits) *Policy {
 type Report struct {
 	Styles Styles
 	Policy *Policy
-	Ticket *zone.Ticket
+	Ticket *limiter.Ticket
 }
 
 func (r Report) refuses() bool {
-	return r.Ticket.Verdict == zone.Refused || r.Ticket.Verdict == zone.Unavailable
+	return r.Ticket.Verdict == limiter.Refused || r.Ticket.Verdict == limiter.Unavailable
 }
 
 // Seconds rounds milliseconds up, so that a client never comes back too soon.
@@ -178,10 +178,10 @@ func (f *Fields) compose(reports []Report) {
 		for i, s := range r.Ticket.Statuses {
 			if !refusal {
 				s.Wait = 0
-			} else if r.Ticket.Verdict != zone.Refused || s.Wait == 0 {
+			} else if r.Ticket.Verdict != limiter.Refused || s.Wait == 0 {
 				continue // a refusal tells only of the windows that refuse
 			}
-			if r.Styles != 0 && (limit == "" || zone.Tighter(s, tightest)) {
+			if r.Styles != 0 && (limit == "" || limiter.Tighter(s, tightest)) {
 				tightest, limit = s, r.Policy.limits[i]
 			}
 			if r.Styles&Draft10 != 0 {

@@ -12,8 +12,8 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 const (
@@ -76,7 +76,7 @@ func (x *exchange) remove(v *visit) {
 // A request that was served, and is refused only in an error route, keeps them.
 func (x *exchange) refundEarlierZones() {
 	for _, v := range x.visits {
-		if v.decision == telemetry.Allowed && !v.served && v.gate.zone.Count != zone.CountAttempts {
+		if v.decision == telemetry.Allowed && !v.served && v.gate.zone.Count != limiter.CountAttempts {
 			v.ticket.Settle(0)
 		}
 	}
@@ -120,7 +120,7 @@ func (v *visit) tighterThan(other *visit) bool {
 	if len(v.ticket.Statuses) == 0 || len(other.ticket.Statuses) == 0 {
 		return len(v.ticket.Statuses) > 0
 	}
-	return zone.Tighter(v.ticket.Statuses[v.ticket.Cause()], other.ticket.Statuses[other.ticket.Cause()])
+	return limiter.Tighter(v.ticket.Statuses[v.ticket.Cause()], other.ticket.Statuses[other.ticket.Cause()])
 }
 
 // placeholder works values out only when asked. One that does not apply to the

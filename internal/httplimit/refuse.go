@@ -12,7 +12,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 )
 
 // Response is a way to refuse.
@@ -42,9 +42,9 @@ var (
 )
 
 // retryAfter returns the seconds to tell a refused client, or 0 if it is no use to retry.
-func (o *Options) retryAfter(t *zone.Ticket) int64 {
+func (o *Options) retryAfter(t *limiter.Ticket) int64 {
 	wait := int64(1000)
-	if t.Verdict == zone.Refused {
+	if t.Verdict == limiter.Refused {
 		wait = t.Wait()
 	}
 	if wait == algorithms.Never {
@@ -60,7 +60,7 @@ func (g *Gate) refuse(w http.ResponseWriter, r *http.Request, v *visit) error {
 	why := overLimit
 	if v.keyless {
 		why = keyless
-	} else if v.ticket.Verdict == zone.Unavailable {
+	} else if v.ticket.Verdict == limiter.Unavailable {
 		why = unavailable
 	}
 	status := cmp.Or(why.status, g.options.Status)

@@ -6,7 +6,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 )
 
 // Rules are the checked config that all gates of a zone have in common.
@@ -21,14 +21,14 @@ type Rules struct {
 	Exempt []netip.Prefix
 
 	CostHeader string
-	Count      zone.Count
+	Count      limiter.Count
 	Statuses   []int
 	Ban        int64
 	Observe    bool
 	ModeBy     key.Placeholder
 
 	MaxBytes int64
-	OnError  zone.OnError
+	OnError  limiter.OnError
 }
 
 // ModeText returns the mode as config spells it.

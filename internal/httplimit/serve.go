@@ -13,13 +13,13 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // visit is one request's passage through one zone.
 type visit struct {
-	ticket zone.Ticket
+	ticket limiter.Ticket
 	key    key.Key
 	client netip.Addr
 	gate   *Gate
@@ -90,9 +90,9 @@ func (g *Gate) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.
 
 func (v *visit) decide(r *http.Request, cost int64) {
 	if !v.keyless {
-		request := zone.Request{Key: v.key.Digest, Limits: v.plan.limits, Cost: cost, Observing: v.observing}
+		request := limiter.Request{Key: v.key.Digest, Limits: v.plan.limits, Cost: cost, Observing: v.observing}
 		v.gate.zone.Limiter.Take(r.Context(), request, &v.ticket)
-		if v.ticket.Verdict == zone.Allowed || v.ticket.Verdict == zone.Unchecked {
+		if v.ticket.Verdict == limiter.Allowed || v.ticket.Verdict == limiter.Unchecked {
 			return
 		}
 		v.retryAfter = v.gate.options.retryAfter(&v.ticket)

@@ -11,8 +11,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // statusClientGone is what Caddy writes in place of a status when the client has left.
@@ -95,7 +95,7 @@ func (w *watcher) settle(status int) {
 		cost = parseCost(stated[0], cost)
 	}
 	switch {
-	case z.Count != zone.CountStatus || status == statusClientGone:
+	case z.Count != limiter.CountStatus || status == statusClientGone:
 		ticket.Settle(cost)
 	case slices.ContainsFunc(z.Statuses, func(counted int) bool { return caddyhttp.StatusCodeMatches(status, counted) }):
 		ticket.SettleMatch(cost)

@@ -11,12 +11,12 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // Zone is one config's rules for a set of keys, joined to their counts.
@@ -24,7 +24,7 @@ type Zone struct {
 	*Rules
 	Name     string
 	Store    string // a description without secrets
-	Limiter  *zone.Zone
+	Limiter  *limiter.Limiter
 	Reporter *telemetry.Reporter
 
 	logger         *zap.Logger
@@ -42,7 +42,7 @@ type plan struct {
 
 // Resources are what a zone uses, and does not own.
 type Resources struct {
-	State   *zone.State
+	State   *limiter.State
 	History *telemetry.History
 	Output  telemetry.Output
 	Clock   func() int64
@@ -56,7 +56,7 @@ type Resources struct {
 // Close it when the config is unloaded.
 func NewZone(name string, rules *Rules, r Resources) *Zone {
 	z := &Zone{Rules: rules, Name: name, Store: r.Store, logger: r.Output.Logger.With(zap.String("zone", name)), table: r.State.Table}
-	z.Limiter = zone.New(zone.Config{Count: z.Count, Ban: z.Ban, MaxBytes: z.MaxBytes, OnError: z.OnError, Shared: r.Shared, Observer: r.History}, r.State)
+	z.Limiter = limiter.New(limiter.Config{Count: z.Count, Ban: z.Ban, MaxBytes: z.MaxBytes, OnError: z.OnError, Shared: r.Shared, Observer: r.History}, r.State)
 	gauges := telemetry.Gauges{Memory: z.MemoryStats}
 	if r.Shared != nil {
 		gauges.Up, z.stopProbing = z.StoreUp, r.Shared.Serve(z.keyspace())
@@ -157,4 +157,4 @@ func (z *Zone) exempts(r *http.Request, client netip.Addr) bool {
 }
 
 // settles reports whether a request's charge depends on its response.
-func (z *Zone) settles() bool { return z.Count == zone.CountStatus || z.CostHeader != "" }
+func (z *Zone) settles() bool { return z.Count == limiter.CountStatus || z.CostHeader != "" }

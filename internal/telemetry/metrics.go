@@ -75,7 +75,7 @@ func (h *History) refusalsBy(window string) prometheus.Counter {
 	return h.refusals[window]
 }
 
-// StoreAnswered implements zone.Observer.
+// StoreAnswered implements limiter.Observer.
 func (h *History) StoreAnswered(took time.Duration, err error) {
 	h.latency.Observe(took.Seconds())
 	if err != nil {
@@ -83,7 +83,7 @@ func (h *History) StoreAnswered(took time.Duration, err error) {
 	}
 }
 
-// FellBack implements zone.Observer.
+// FellBack implements limiter.Observer.
 func (h *History) FellBack() { h.fallbacks.Inc() }
 
 var (

@@ -9,8 +9,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // banSize stands in for a window's size where a ban is what refuses.
@@ -53,7 +53,7 @@ func (r *Reporter) Close() {
 }
 
 // Decided reports a decision. It allocates only when it logs.
-func (r *Reporter) Decided(d Decision, t *zone.Ticket, k *key.Key, client netip.Addr) {
+func (r *Reporter) Decided(d Decision, t *limiter.Ticket, k *key.Key, client netip.Addr) {
 	r.history.decisions[d].Inc()
 	if len(t.Statuses) == 0 {
 		return
@@ -84,7 +84,7 @@ func (r *Reporter) Decided(d Decision, t *zone.Ticket, k *key.Key, client netip.
 }
 
 // Banned reports that the ticket began a ban.
-func (r *Reporter) Banned(observing bool, t *zone.Ticket, k *key.Key, client netip.Addr) {
+func (r *Reporter) Banned(observing bool, t *limiter.Ticket, k *key.Key, client netip.Addr) {
 	r.history.bans.Inc()
 	if r.banLines.allow() {
 		message, event := "key banned", "banned"
@@ -97,7 +97,7 @@ func (r *Reporter) Banned(observing bool, t *zone.Ticket, k *key.Key, client net
 
 // describe puts the client's address before the key, the only field that a
 // client can shape, so that a reader of the line can trust what precedes it.
-func (r *Reporter) describe(t *zone.Ticket, k *key.Key, client netip.Addr, size int64) []zap.Field {
+func (r *Reporter) describe(t *limiter.Ticket, k *key.Key, client netip.Addr, size int64) []zap.Field {
 	address := ""
 	if client.IsValid() {
 		address = client.String()

@@ -10,15 +10,15 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 type fixture struct {
 	*Reporter
 	now              int64
 	logs             *observer.ObservedLogs
-	allowed, refused zone.Ticket // of 1 a minute
+	allowed, refused limiter.Ticket // of 1 a minute
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -28,11 +28,11 @@ func newFixture(t *testing.T) *fixture {
 	f.Reporter = NewReporter(NewHistory("z"), Output{zap.New(core), func(string, map[string]any) {}}, Gauges{}, []int64{60_000}, func() int64 { return f.now })
 	t.Cleanup(f.Close)
 
-	state := zone.NewState(func() int64 { return 1 })
+	state := limiter.NewState(func() int64 { return 1 })
 	defer state.Close()
-	request := zone.Request{Cost: 1, Limits: &store.Limits{MaxEntries: 1, Windows: []algorithms.Window{{Limit: 1, Size: 60_000}}}}
-	for _, ticket := range []*zone.Ticket{&f.allowed, &f.refused} {
-		zone.New(zone.Config{MaxBytes: 1 << 20}, state).Take(t.Context(), request, ticket)
+	request := limiter.Request{Cost: 1, Limits: &store.Limits{MaxEntries: 1, Windows: []algorithms.Window{{Limit: 1, Size: 60_000}}}}
+	for _, ticket := range []*limiter.Ticket{&f.allowed, &f.refused} {
+		limiter.New(limiter.Config{MaxBytes: 1 << 20}, state).Take(t.Context(), request, ticket)
 	}
 	return f
 }

@@ -1,4 +1,4 @@
-package zone
+package limiter
 
 import (
 	"context"
@@ -18,7 +18,7 @@ import (
 
 // node is a zone with a limit of 2 a minute, on a clock that nodes share.
 type node struct {
-	*Zone
+	*Limiter
 	limits      *store.Limits
 	calls, busy atomic.Int64
 }
@@ -51,7 +51,7 @@ func newNode(t *testing.T, config Config, clock *atomic.Int64, server *testserve
 	}
 	state := NewState(clock.Load)
 	t.Cleanup(state.Close)
-	n.Zone = New(config, state)
+	n.Limiter = New(config, state)
 	return n
 }
 

@@ -1,4 +1,4 @@
-package zone
+package limiter
 
 import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -41,7 +41,7 @@ type Ticket struct {
 	shared bool // the shared store took the charge, not this node's memory
 	closed bool
 
-	zone    *Zone
+	limiter *Limiter
 	gate    *gate // set while the charge holds others back
 	charged int64
 	op      store.Op
@@ -52,9 +52,9 @@ type Ticket struct {
 	oneReading [1]store.Reading
 }
 
-func (t *Ticket) begin(z *Zone, r Request) {
-	*t = Ticket{zone: z, op: store.Op{Key: r.Key, Limits: r.Limits, Cost: max(r.Cost, 1), Amount: r.Cost}}
-	if z.Count == CountAttempts {
+func (t *Ticket) begin(l *Limiter, r Request) {
+	*t = Ticket{limiter: l, op: store.Op{Key: r.Key, Limits: r.Limits, Cost: max(r.Cost, 1), Amount: r.Cost}}
+	if l.Count == CountAttempts {
 		t.op.Kind = store.Attempt
 	}
 	t.Statuses, t.result.Readings = t.oneStatus[:0], t.oneReading[:0]
@@ -132,9 +132,9 @@ func (t *Ticket) ban() {
 	}
 	op := t.op
 	op.Kind, op.Receipt = store.Ban, t.result.Receipt()
-	op.Amount = max(t.result.Now+t.zone.Ban, t.result.Clock+t.Wait())
+	op.Amount = max(t.result.Now+t.limiter.Ban, t.result.Clock+t.Wait())
 	var result store.Result
-	if t.zone.change(t.shared, &op, &result) == nil {
+	if t.limiter.change(t.shared, &op, &result) == nil {
 		t.BanBegan = result.OK
 		t.showBan(result.BannedUntil, t.result.Clock)
 	}
@@ -157,14 +157,14 @@ func (t *Ticket) Settle(cost int64) {
 func (t *Ticket) SettleMatch(cost int64) {
 	open := t.Open()
 	t.Settle(cost)
-	if !open || t.zone.Ban == 0 {
+	if !open || t.limiter.Ban == 0 {
 		return
 	}
-	if t.zone.settledAtLimit(t) {
+	if t.limiter.settledAtLimit(t) {
 		t.ban()
 	}
 	if t.shared && t.Banned() {
-		t.zone.remember(t, t.zone.state.refusals.memo(t.op.Key, t.zone.state.clock()), false)
+		t.limiter.remember(t, t.limiter.state.refusals.memo(t.op.Key, t.limiter.state.clock()), false)
 	}
 }
 
@@ -176,7 +176,7 @@ func (t *Ticket) correct(amount int64) (ok bool) {
 	if amount == 0 {
 		op.Kind = store.Take
 	}
-	if t.zone.change(t.shared, &op, &t.result) != nil {
+	if t.limiter.change(t.shared, &op, &t.result) != nil {
 		return false
 	}
 	t.interpret(&t.result)
@@ -196,7 +196,7 @@ func (t *Ticket) wouldFitWithout(held int64) bool {
 func (t *Ticket) Close() {
 	t.closed = true
 	if t.gate != nil {
-		t.zone.state.gates.release(t.gate, t.charged)
+		t.limiter.state.gates.release(t.gate, t.charged)
 		t.gate = nil
 	}
 }

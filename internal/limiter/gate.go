@@ -1,4 +1,4 @@
-package zone
+package limiter
 
 import (
 	"context"
@@ -41,12 +41,12 @@ type gate struct {
 	turn    chan struct{} // held by the first waiter, so a refund wakes only one
 }
 
-func (z *Zone) takeInTurn(ctx context.Context, t *Ticket, observing bool) {
-	gs := &z.state.gates
+func (l *Limiter) takeInTurn(ctx context.Context, t *Ticket, observing bool) {
+	gs := &l.state.gates
 	g := gs.enter(t.op.Key)
 	defer gs.leave(g)
 
-	settled, mayPass := z.try(g, t)
+	settled, mayPass := l.try(g, t)
 	switch {
 	case !mayPass:
 		return
@@ -60,7 +60,7 @@ func (z *Zone) takeInTurn(ctx context.Context, t *Ticket, observing bool) {
 	}
 	defer gs.quit(g)
 
-	ctx, cancel := context.WithTimeout(ctx, z.patience)
+	ctx, cancel := context.WithTimeout(ctx, l.patience)
 	defer cancel()
 	select {
 	case g.turn <- struct{}{}:
@@ -77,21 +77,21 @@ func (z *Zone) takeInTurn(ctx context.Context, t *Ticket, observing bool) {
 			t.crowd()
 			return
 		}
-		settled, mayPass = z.try(g, t)
+		settled, mayPass = l.try(g, t)
 	}
 }
 
 // try decides t, and reports whether it was refused but may pass once other
 // charges settle. The channel is closed as soon as one has, since the try began.
-func (z *Zone) try(g *gate, t *Ticket) (settled <-chan struct{}, mayPass bool) {
-	gs := &z.state.gates
+func (l *Limiter) try(g *gate, t *Ticket) (settled <-chan struct{}, mayPass bool) {
+	gs := &l.state.gates
 	gs.mu.Lock()
 	g.begun++
 	number := g.begun
 	settled, g.taking = g.settled, append(g.taking, number)
 	gs.mu.Unlock()
 
-	z.decide(t)
+	l.decide(t)
 
 	gs.mu.Lock()
 	defer gs.mu.Unlock()
@@ -120,8 +120,8 @@ func (g *gate) awaitTakesLocked() {
 // settledAtLimit reads the key of a closed ticket, and reports whether it is at
 // its limit and not banned. Open charges do not count, as they may yet be given
 // back; the last of several to settle sees none.
-func (z *Zone) settledAtLimit(t *Ticket) bool {
-	gs := &z.state.gates
+func (l *Limiter) settledAtLimit(t *Ticket) bool {
+	gs := &l.state.gates
 	g := gs.enter(t.op.Key)
 	defer gs.leave(g)
 	t.op.Cost = 1

@@ -1,4 +1,4 @@
-package zone
+package limiter
 
 import (
 	"encoding/binary"
@@ -107,25 +107,25 @@ func (rs *refusals) uphold(t *Ticket, now int64) (refused bool) {
 }
 
 // remember keeps the refusal or ban that t got from the store.
-func (z *Zone) remember(t *Ticket, m memo, repeatable bool) {
+func (l *Limiter) remember(t *Ticket, m memo, repeatable bool) {
 	// The store decided at some time between asked and now. Counting from the
 	// former refuses no rightful retry, and from the latter promises none too soon.
 	r := &refusal{
-		limits: t.op.Limits, cost: t.op.Cost, learned: z.state.clock(),
+		limits: t.op.Limits, cost: t.op.Cost, learned: l.state.clock(),
 		statuses: slices.Clone(t.Statuses), banLeft: t.BanLeft, cause: t.cause,
 	}
 	if repeatable {
 		r.freshEnds = m.asked + min(t.Wait(), freshFor)
 	}
 	// Only the fallback has a use for more, and it knows itself what can never fit.
-	if z.OnError != OnErrorDeny {
+	if l.OnError != OnErrorDeny {
 		r.banEnds = m.asked + t.BanLeft
 		if t.Wait() != algorithms.Never {
 			r.waitEnds = m.asked + t.Wait()
 		}
 	}
-	z.state.refusals.add(t.op.Key, r, m, z.MaxBytes/refusalShare)
-	z.local.MakeRoom()
+	l.state.refusals.add(t.op.Key, r, m, l.MaxBytes/refusalShare)
+	l.local.MakeRoom()
 }
 
 func (rs *refusals) add(key store.Key, r *refusal, m memo, maxBytes int64) {

@@ -1,6 +1,6 @@
-// Package zone is the policy around a store: settling, bans, the memory of
+// Package limiter is the policy around a store: settling, bans, the memory of
 // refusals, and what happens when the store fails. It knows nothing of HTTP.
-package zone
+package limiter
 
 import (
 	"context"
@@ -78,8 +78,8 @@ type Config struct {
 	Observer Observer
 }
 
-// Zone decides requests. It is safe for concurrent use.
-type Zone struct {
+// Limiter decides requests. It is safe for concurrent use.
+type Limiter struct {
 	Config
 	state    *State
 	local    memory.Store
@@ -88,8 +88,8 @@ type Zone struct {
 
 // New returns a zone that counts on from state. It changes nothing in state, so
 // a config that is then rejected leaves no trace.
-func New(config Config, state *State) *Zone {
-	return &Zone{Config: config, state: state, local: memory.Store{Table: state.Table, MaxBytes: config.MaxBytes}, patience: patience}
+func New(config Config, state *State) *Limiter {
+	return &Limiter{Config: config, state: state, local: memory.Store{Table: state.Table, MaxBytes: config.MaxBytes}, patience: patience}
 }
 
 // Request is what a zone is asked.
@@ -107,98 +107,98 @@ type Request struct {
 // Take decides a request, and writes the decision to t. An allowed ticket must
 // be closed if the zone counts by status. ctx bounds only the wait for other
 // requests' charges to settle.
-func (z *Zone) Take(ctx context.Context, r Request, t *Ticket) {
-	t.begin(z, r)
+func (l *Limiter) Take(ctx context.Context, r Request, t *Ticket) {
+	t.begin(l, r)
 	var memo memo
-	if z.Shared != nil {
+	if l.Shared != nil {
 		var refused bool
-		if memo, refused = z.state.refusals.recall(t, z.state.clock()); refused {
+		if memo, refused = l.state.refusals.recall(t, l.state.clock()); refused {
 			return
 		}
 	}
 
-	if z.Count == CountStatus {
-		z.takeInTurn(ctx, t, r.Observing)
+	if l.Count == CountStatus {
+		l.takeInTurn(ctx, t, r.Observing)
 	} else {
-		z.decide(t)
+		l.decide(t)
 	}
 	if t.shared && t.result.OK {
-		z.state.refusals.admitted(r.Key, memo)
+		l.state.refusals.admitted(r.Key, memo)
 	}
 	if t.Verdict != Refused || t.Crowded {
 		return
 	}
-	if z.Ban > 0 && z.Count != CountStatus && !t.Banned() {
+	if l.Ban > 0 && l.Count != CountStatus && !t.Banned() {
 		t.ban()
 	}
 	if t.shared {
 		// A repeated refusal is not counted, which an attempt outside a ban must be.
-		z.remember(t, memo, z.Count != CountAttempts || t.Banned())
+		l.remember(t, memo, l.Count != CountAttempts || t.Banned())
 	}
 }
 
 // decide runs the ticket's take on the store, or does what on_error says.
-func (z *Zone) decide(t *Ticket) {
+func (l *Limiter) decide(t *Ticket) {
 	t.shared = false
-	if z.Shared == nil {
-		z.decideLocally(t)
+	if l.Shared == nil {
+		l.decideLocally(t)
 		return
 	}
-	err := z.callShared(&t.op, &t.result)
+	err := l.callShared(&t.op, &t.result)
 	if err == nil {
 		t.shared = true
 		t.judge()
 		return
 	}
-	z.Observer.FellBack()
+	l.Observer.FellBack()
 	switch {
-	case z.OnError == OnErrorDeny:
+	case l.OnError == OnErrorDeny:
 		t.Verdict, t.Statuses = Unavailable, nil
-	case z.OnError == OnErrorAllow && !errors.Is(err, shared.ErrBusy):
+	case l.OnError == OnErrorAllow && !errors.Is(err, shared.ErrBusy):
 		t.Verdict, t.Statuses = Unchecked, nil
 	default:
-		z.fallBack(t)
+		l.fallBack(t)
 	}
 }
 
-func (z *Zone) decideLocally(t *Ticket) {
-	_ = z.local.Do(&t.op, &t.result) // memory never fails
+func (l *Limiter) decideLocally(t *Ticket) {
+	_ = l.local.Do(&t.op, &t.result) // memory never fails
 	t.judge()
 }
 
 // fallBack decides by this node's own count, unless the store's last refusal still holds.
-func (z *Zone) fallBack(t *Ticket) {
-	now := z.state.clock()
-	if !z.state.refusals.uphold(t, now) {
-		z.decideLocally(t)
+func (l *Limiter) fallBack(t *Ticket) {
+	now := l.state.clock()
+	if !l.state.refusals.uphold(t, now) {
+		l.decideLocally(t)
 		return
 	}
-	if z.Count == CountAttempts && !t.Banned() {
+	if l.Count == CountAttempts && !t.Banned() {
 		// The attempt counts, and may push the wait further than the store did.
 		upheld := t.Wait()
-		z.decideLocally(t)
+		l.decideLocally(t)
 		if t.Wait() < upheld {
-			z.state.refusals.uphold(t, now)
+			l.state.refusals.uphold(t, now)
 		}
 	}
 }
 
-func (z *Zone) callShared(op *store.Op, result *store.Result) error {
+func (l *Limiter) callShared(op *store.Op, result *store.Result) error {
 	began := time.Now()
-	err := z.Shared.Do(op, result)
+	err := l.Shared.Do(op, result)
 	if !errors.Is(err, shared.ErrDown) {
-		z.Observer.StoreAnswered(time.Since(began), err)
+		l.Observer.StoreAnswered(time.Since(began), err)
 	}
 	return err
 }
 
 // change runs an operation that may make a remembered refusal of its key untrue.
-func (z *Zone) change(inShared bool, op *store.Op, result *store.Result) error {
+func (l *Limiter) change(inShared bool, op *store.Op, result *store.Result) error {
 	if !inShared {
-		return z.local.Do(op, result)
+		return l.local.Do(op, result)
 	}
-	err := z.callShared(op, result)
-	z.state.refusals.changed(op, err == nil)
+	err := l.callShared(op, result)
+	l.state.refusals.changed(op, err == nil)
 	return err
 }
 
@@ -210,13 +210,13 @@ type Usage struct {
 
 // Inspect reads a key's usage and charges nothing. It fails if the zone's
 // shared store does, since this node's fallback is not the whole truth.
-func (z *Zone) Inspect(key store.Key, limits *store.Limits) (Usage, error) {
+func (l *Limiter) Inspect(key store.Key, limits *store.Limits) (Usage, error) {
 	var t Ticket
-	t.begin(z, Request{Key: key, Limits: limits})
+	t.begin(l, Request{Key: key, Limits: limits})
 	t.op.Kind = store.Take
-	do := z.local.Do
-	if z.Shared != nil {
-		do = z.callShared
+	do := l.local.Do
+	if l.Shared != nil {
+		do = l.callShared
 	}
 	if err := do(&t.op, &t.result); err != nil {
 		return Usage{}, err
@@ -226,11 +226,11 @@ func (z *Zone) Inspect(key store.Key, limits *store.Limits) (Usage, error) {
 }
 
 // Reset forgets a key's usage and its ban, in the store and in this node's fallback.
-func (z *Zone) Reset(key store.Key, limits *store.Limits) error {
+func (l *Limiter) Reset(key store.Key, limits *store.Limits) error {
 	op := &store.Op{Kind: store.Reset, Key: key, Limits: limits}
 	var result store.Result
-	if err := z.change(false, op, &result); err != nil || z.Shared == nil {
+	if err := l.change(false, op, &result); err != nil || l.Shared == nil {
 		return err
 	}
-	return z.change(true, op, &result)
+	return l.change(true, op, &result)
 }

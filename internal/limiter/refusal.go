@@ -1,4 +1,4 @@
-package zone
+package limiter
 
 import (
 	"slices"
