@@ -60,11 +60,12 @@ func (h *Handler) Provision(ctx caddy.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	zone, err := loaded.(*app).join(ctx, name, h.Zone != "", d)
+	a := loaded.(*app)
+	zone, err := a.join(ctx, name, h.Zone != "", d)
 	if err != nil {
 		return err
 	}
-	h.gate = zone.NewGate(options, routeinfo.Locate(ctx))
+	h.gate = zone.NewGate(options, a.survey.Locate(ctx, h))
 	return nil
 }
 

@@ -151,7 +151,7 @@ func (h *Handler) resolveCounting(c *setting.Checker, r *httplimit.Rules) {
 	if h.CostHeader != "" && !httpguts.ValidHeaderFieldName(h.CostHeader) {
 		c.Failf("cost_header", "%q is not a header's name; write it bare, as in X-Cost", h.CostHeader)
 	}
-	r.CostHeader = http.CanonicalHeaderKey(h.CostHeader)
+	r.CostHeader, r.LateCosts = http.CanonicalHeaderKey(h.CostHeader), h.CostHeader != ""
 
 	r.Count = setting.Keyword(c, "count", h.Count, limiter.CountPassed, limiter.CountAttempts, limiter.CountStatus)
 	r.Statuses = slices.Sorted(slices.Values(h.CountStatus))

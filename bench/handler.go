@@ -24,7 +24,7 @@ func handlerSuite(s *session) {
 	zone := func(name, rate string, options ...string) string {
 		return "sliding_ratelimit " + rate + " {\nzone " + name + "\nalgorithm counter\n" + strings.Join(options, "\n") + "\n}\n"
 	}
-	const ample = "1000000000/1d"
+	const ample = "900000/1s"
 	cases := []struct{ title, directives string }{
 		{"Bare Caddy", ""},
 		{"Headers off", zone("off", ample, "headers off")},

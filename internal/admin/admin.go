@@ -139,10 +139,10 @@ func inspect(z *httplimit.Zone, r *http.Request) (Usage, error) {
 		return Usage{}, failf(http.StatusServiceUnavailable, "asking %s: %w", z.Store, err)
 	}
 	for i, rate := range rates(limits) {
-		s := found.Statuses[i]
+		s := found.Status(i)
 		usage.Windows = append(usage.Windows, WindowUsage{Rate: rate, Used: s.Used, Remaining: s.Remaining, Reset: headers.Seconds(s.Reset)})
 	}
-	usage.Banned, usage.BanEndsIn = found.BanLeft > 0, headers.Seconds(found.BanLeft)
+	usage.Banned, usage.BanEndsIn = found.Banned(), headers.Seconds(found.BanLeft)
 	return usage, nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"strconv"
+	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
@@ -26,7 +27,7 @@ const (
 	RespondError   Response = "error"
 )
 
-// reason is why a request is refused. Its texts go into JSON as they are.
+// reason is why a request is refused.
 type reason struct {
 	code, problemType, title string
 	status                   int    // 0 for the handler's own
@@ -41,76 +42,92 @@ var (
 	keyless     = &reason{"missing_key", "about:blank", "Bad Request", http.StatusBadRequest, "The request's rate limit key is missing or ambiguous"}
 )
 
-// retryAfter returns the seconds to tell a refused client, or 0 if it is no use to retry.
-func (o *Options) retryAfter(t *limiter.Ticket) int64 {
-	wait := int64(1000)
-	if t.Verdict == limiter.Refused {
-		wait = t.Wait()
+func reasonFor(outcome limiter.Outcome) *reason {
+	switch outcome {
+	case limiter.Keyless:
+		return keyless
+	case limiter.Unavailable:
+		return unavailable
 	}
-	if wait == algorithms.Never {
+	return overLimit
+}
+
+func (why *reason) message(retryAfter int32) string {
+	switch retryAfter {
+	case 0:
+		return why.noRetry
+	case 1:
+		return "Try again in 1 second"
+	}
+	return "Try again in " + strconv.Itoa(int(retryAfter)) + " seconds"
+}
+
+// retryAfter returns the seconds to tell a refused client, or 0 if it is no use to retry.
+func (o *Options) retryAfter(d limiter.Decision) int32 {
+	var wait int64
+	switch {
+	case d.Passes() || d.Outcome == limiter.Keyless || d.Wait() == algorithms.Never:
 		return 0
+	case d.Outcome == limiter.Unavailable:
+		wait = time.Second.Milliseconds()
+	default:
+		wait = d.Wait()
 	}
 	if o.Jitter > 0 {
 		wait += int64(rand.Float64() * o.Jitter * float64(wait))
 	}
-	return max(1, headers.Seconds(wait))
+	return int32(max(1, headers.Seconds(wait)))
+}
+
+type jsonBody struct {
+	Error      string `json:"error"`
+	Message    string `json:"message"`
+	RetryAfter int32  `json:"retry_after,omitempty"`
+}
+
+// problemBody is an RFC 9457 problem.
+type problemBody struct {
+	Type             string   `json:"type"`
+	Title            string   `json:"title"`
+	Status           int      `json:"status"`
+	ViolatedPolicies []string `json:"violated-policies,omitempty"`
+	Detail           string   `json:"detail"`
+	RetryAfter       int32    `json:"retry_after,omitempty"`
 }
 
 func (g *Gate) refuse(w http.ResponseWriter, r *http.Request, v *visit) error {
-	why := overLimit
-	if v.keyless {
-		why = keyless
-	} else if v.ticket.Verdict == limiter.Unavailable {
-		why = unavailable
-	}
-	status := cmp.Or(why.status, g.options.Status)
+	why := reasonFor(v.decision.Outcome)
+	status, message := cmp.Or(why.status, g.options.Status), why.message(v.retryAfter)
 	if v.retryAfter > 0 {
-		w.Header()["Retry-After"] = []string{strconv.FormatInt(v.retryAfter, 10)}
+		w.Header().Set("Retry-After", strconv.Itoa(int(v.retryAfter)))
 	}
 
-	style := g.options.Response
+	switch style := g.options.Response; {
 	// An error raised inside an error route would reach no route.
-	if style == RespondError || style == RespondAuto && g.place.HasErrorRoutes(r) && r.Context().Value(caddyhttp.ErrorCtxKey) == nil {
-		return caddyhttp.HandlerError{StatusCode: status, Err: errors.New(string(why.appendMessage(nil, v.retryAfter)))}
+	case style == RespondError || style == RespondAuto && g.place.HasErrorRoutes(r) && r.Context().Value(caddyhttp.ErrorCtxKey) == nil:
+		return caddyhttp.HandlerError{StatusCode: status, Err: errors.New(message)}
+	case style == RespondProblem:
+		return writeJSON(w, status, "application/problem+json", &problemBody{why.problemType, why.title, status, v.violatedPolicies(), message, v.retryAfter})
 	}
+	return writeJSON(w, status, "application/json", &jsonBody{why.code, message, v.retryAfter})
+}
 
-	body := make([]byte, 0, 96)
-	if style == RespondProblem {
-		w.Header()["Content-Type"] = []string{"application/problem+json"}
-		body = append(body, `{"type":"`+why.problemType+`","title":"`+why.title+`","status":`+strconv.Itoa(status)+violatedPolicies(v)+`,"detail":"`...)
-	} else {
-		w.Header()["Content-Type"] = []string{"application/json"}
-		body = append(append(append(body, `{"error":"`...), why.code...), `","message":"`...)
+func writeJSON[Body jsonBody | problemBody](w http.ResponseWriter, status int, contentType string, body *Body) error {
+	text, err := json.Marshal(body)
+	if err != nil {
+		return err
 	}
-	body = append(why.appendMessage(body, v.retryAfter), '"')
-	if v.retryAfter > 0 {
-		body = strconv.AppendInt(append(body, `,"retry_after":`...), v.retryAfter, 10)
-	}
+	w.Header().Set("Content-Type", contentType)
 	w.WriteHeader(status)
-	_, _ = w.Write(append(body, '}')) // a client that has left is not an error
+	_, _ = w.Write(text) // a client that has left is not an error
 	return nil
 }
 
-func (why *reason) appendMessage(text []byte, retryAfter int64) []byte {
-	switch retryAfter {
-	case 0:
-		return append(text, why.noRetry...)
-	case 1:
-		return append(text, "Try again in 1 second"...)
-	}
-	return append(strconv.AppendInt(append(text, "Try again in "...), retryAfter, 10), " seconds"...)
-}
-
-func violatedPolicies(v *visit) string {
-	var names []string
-	for i, s := range v.ticket.Statuses {
-		if s.Wait > 0 {
+func (v *visit) violatedPolicies() (names []string) {
+	for i := range v.decision.Windows() {
+		if v.decision.Status(i).Wait > 0 {
 			names = append(names, v.plan.policy.Names[i])
 		}
 	}
-	if names == nil {
-		return ""
-	}
-	list, _ := json.Marshal(names)
-	return `,"violated-policies":` + string(list)
+	return names
 }

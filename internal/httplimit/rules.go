@@ -20,15 +20,11 @@ type Rules struct {
 	Key    *key.Template
 	Exempt []netip.Prefix
 
+	limiter.Policy
 	CostHeader string
-	Count      limiter.Count
 	Statuses   []int
-	Ban        int64
 	Observe    bool
 	ModeBy     key.Placeholder
-
-	MaxBytes int64
-	OnError  limiter.OnError
 }
 
 // ModeText returns the mode as config spells it.

@@ -1,134 +1,180 @@
 package httplimit
 
 import (
+	"context"
 	"errors"
 	"net/http"
 	"net/netip"
-	"strconv"
-	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 )
 
-// visit is one request's passage through one zone.
-type visit struct {
-	ticket limiter.Ticket
-	key    key.Key
-	client netip.Addr
-	gate   *Gate
-	plan   *plan
-
-	retryAfter int64 // seconds, as sent; 0 for none
-	decision   telemetry.Decision
-	observing  bool
-	keyless    bool // rejected for a missing key, so the ticket is blank
-	served     bool // the handlers behind the zone have answered
-}
+// This file is the way of a request through one zone, from top to bottom: who is
+// asking, the decision, a refusal or a pass, and then the two moments of the response.
 
 // ServeHTTP decides the request, and then refuses it or passes it on.
 func (g *Gate) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	z := g.zone
-	repl := r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
-	vars := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
-	x := exchangeOf(r, vars, repl, g.place.AccessLogs)
+	x := exchangeOf(r, g.place.AccessLogs)
 
-	client := key.ParseAddress(caddy.ToString(vars[caddyhttp.ClientIPVarKey]))
-	plan := z.planFor(repl)
-	if plan == nil || z.exempts(r, client) {
-		return next.ServeHTTP(w, r)
+	a, counted := g.identify(r)
+	var v *visit
+	if counted {
+		v = g.decide(x, r, &a)
 	}
-	k, outcome := z.Key.Of(&key.Request{HTTP: r, ClientIP: client, Values: repl})
-	if outcome == key.Skipped {
-		return next.ServeHTTP(w, r)
-	}
-	cost, observing := g.cost(repl), z.observes(repl)
-
-	// A request that passes a zone twice is charged its highest cost, once.
-	earlier := x.find(z, k)
-	if earlier != nil {
-		if earlier.decision == telemetry.Refused {
-			return g.refuse(w, r, earlier)
-		}
-		if earlier.served || cost <= earlier.ticket.Cost() && plan == earlier.plan && observing == earlier.observing {
-			return next.ServeHTTP(w, r)
-		}
-		cost = max(cost, earlier.ticket.Cost())
-		earlier.ticket.Settle(0)
-		x.remove(earlier)
-	}
-
-	v := x.add()
-	v.key, v.client, v.gate, v.plan, v.observing, v.keyless = k, client, g, plan, observing, outcome == key.Rejected
-	v.decide(r, cost)
-	if earlier == nil || earlier.decision != v.decision {
-		z.Reporter.Decided(v.decision, &v.ticket, &v.key, client)
-	}
-	v.reportBan()
-
-	if v.decision == telemetry.Refused {
-		x.refundEarlierZones()
+	if v != nil && v.verdict() == telemetry.Refused {
+		x.refundBefore(v)
 		x.writeFields(w.Header())
 		return g.refuse(w, r, v)
+	}
+
+	if !g.place.Followed() {
+		x.keepCharges()
+	}
+	if v == nil {
+		return next.ServeHTTP(w, r)
 	}
 	if v.styles() != 0 {
 		x.writeFields(w.Header())
 	}
-	if z.settles() || v.styles()&^headers.Draft10 != 0 {
-		return serveWatched(x, v, w, r, next)
+	return g.pass(x, v, &a.client, w, r, next)
+}
+
+// client is whom a request counts against.
+type client struct {
+	key     key.Key
+	address netip.Addr
+}
+
+// application is what a request asks of a zone.
+type application struct {
+	client
+	plan      *plan
+	cost      int64
+	observing bool
+	keyless   bool
+}
+
+// identify reads the request. It returns false for one that passes uncounted.
+func (g *Gate) identify(r *http.Request) (a application, counted bool) {
+	z, repl := g.zone, replacerOf(r)
+	a.address = key.ParseAddress(caddy.ToString(caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey)))
+	a.plan = z.planFor(repl)
+	if a.plan == nil || z.exempts(r, a.address) {
+		return a, false
 	}
-	err := next.ServeHTTP(w, r)
-	v.served = true
+	var found key.Outcome
+	a.key, found = z.Key.Of(&key.Request{HTTP: r, ClientIP: a.address, Values: repl})
+	if found == key.Skipped {
+		return a, false
+	}
+	a.cost, a.observing, a.keyless = g.cost(repl), z.observes(repl), found == key.Rejected
+	return a, true
+}
+
+// decide asks the limiter, and reports its answer. It returns nil for a request that
+// has passed this zone already and owes it no more.
+func (g *Gate) decide(x *exchange, r *http.Request, a *application) *visit {
+	z := g.zone
+	v := visit{gate: g, plan: a.plan, key: a.key.Digest, cost: a.cost, observing: a.observing, pastBackend: g.isPastBackend(r)}
+
+	// A request that passes a zone twice is charged its highest cost, once.
+	earlier, paid := x.find(z, v.key), int64(0)
+	if earlier != nil {
+		if earlier.verdict() == telemetry.Refused {
+			return earlier
+		}
+		if earlier.covers(&v) {
+			return nil
+		}
+		v.cost = max(v.cost, earlier.cost)
+		paid = earlier.makeWayFor(&v)
+	}
+
+	v.decision = limiter.Decision{Outcome: limiter.Keyless}
+	if !a.keyless {
+		v.decision, v.hold = z.Limiter.Take(r.Context(), limiter.Request{
+			Key: v.key, Limits: v.plan.limits, Cost: v.cost - paid, Observing: v.observing, Refundable: z.refundable(),
+		})
+	}
+	v.retryAfter = g.options.retryAfter(v.decision)
+
+	if earlier == nil || earlier.verdict() != v.verdict() {
+		z.Reporter.Decided(v.verdict(), v.decision, &a.key, a.address)
+	}
+	v.reportBan(&a.client)
+	return x.add(v)
+}
+
+// pass hands the request to the next handler, and watches the response if the charge
+// or the fields depend on it.
+func (g *Gate) pass(x *exchange, v *visit, c *client, w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	defer v.responseEnded()
+	if !v.needsWatching() {
+		return next.ServeHTTP(w, r)
+	}
+
+	watched := &watcher{ResponseWriterWrapper: caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, exchange: x, visit: v, request: r}
+	if g.zone.Settles() {
+		watched.client = new(*c)
+	}
+	err := next.ServeHTTP(watched, r)
+	watched.headersLeaving(statusOf(err))
 	return err
 }
 
-func (v *visit) decide(r *http.Request, cost int64) {
-	if !v.keyless {
-		request := limiter.Request{Key: v.key.Digest, Limits: v.plan.limits, Cost: cost, Observing: v.observing}
-		v.gate.zone.Limiter.Take(r.Context(), request, &v.ticket)
-		if v.ticket.Verdict == limiter.Allowed || v.ticket.Verdict == limiter.Unchecked {
-			return
-		}
-		v.retryAfter = v.gate.options.retryAfter(&v.ticket)
+// headersLeaving is the first moment of a response: its final status is known, and
+// its headers can still be changed. Only the first call counts.
+func (w *watcher) headersLeaving(status int) {
+	v, x := w.visit, w.exchange
+	if v.answered {
+		return
 	}
-	v.decision = telemetry.Refused
-	if v.observing {
-		v.decision = telemetry.WouldRefuse
+	v.answered = true
+	if v.hold != nil && v.update(w.settle(status)) {
+		v.reportBan(w.client)
+		x.writeFields(w.Header())
 	}
+	x.fields.Restore(w.Header())
 }
 
-func (v *visit) reportBan() {
-	if v.ticket.BanBegan {
-		v.gate.zone.Reporter.Banned(v.observing, &v.ticket, &v.key, v.client)
+// settle closes the charge by what the response says.
+func (w *watcher) settle(status int) limiter.Decision {
+	v := w.visit
+	z, hold := v.gate.zone, v.hold
+	if !z.Settles() {
+		hold.Close() // no zone can refuse the request any more
+		return limiter.Decision{}
 	}
+
+	stated := w.Header().Get(z.CostHeader)
+	if refuser := w.exchange.refuser(); refuser != nil && refuser.pastBackend && !v.pastBackend {
+		// The backend has done its work, so it is its answer that counts, and not the refusal.
+		status, stated = refuser.gate.backendAnswer(w.request, z.CostHeader)
+	}
+	cost := parseCost(stated, hold.Cost())
+
+	switch {
+	case z.Count != limiter.CountStatus:
+		return hold.Settle(cost)
+	case status != statusClientGone && z.counts(status):
+		return hold.SettleMatch(cost)
+	case !z.NoReserve && (status == statusClientGone || errors.Is(w.request.Context().Err(), context.Canceled)):
+		// The status may be the hang-up's doing, and hanging up must dodge no count.
+		return hold.Settle(cost)
+	}
+	return hold.Settle(0)
 }
 
-// styles returns the headers that the visit sends.
-func (v *visit) styles() headers.Styles {
-	if v.observing || len(v.ticket.Statuses) == 0 {
-		return 0
+// responseEnded is the last moment. A charge is open by then only if nothing
+// watched it, or after a panic, and it stands.
+func (v *visit) responseEnded() {
+	v.answered = true
+	if v.hold != nil {
+		v.hold.Close()
 	}
-	return v.gate.options.Styles
-}
-
-func (g *Gate) cost(repl *caddy.Replacer) int64 {
-	if g.costOf == nil {
-		return g.options.Cost
-	}
-	return parseCost(g.costOf.value(repl), 1)
-}
-
-// parseCost saturates, so that a huge number is a huge cost and not a garbled one.
-func parseCost(text string, fallback int64) int64 {
-	cost, err := strconv.ParseUint(strings.TrimSpace(text), 10, 64)
-	if err != nil && !errors.Is(err, strconv.ErrRange) {
-		return fallback
-	}
-	return int64(min(cost, algorithms.MaxUsage))
 }

@@ -5,8 +5,10 @@ import (
 	"net/http"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -33,6 +35,9 @@ type Zone struct {
 	ownPlan        *plan
 	byValue        map[string]*plan // nil means unlimited
 	stopProbing    func()
+
+	places     []*routeinfo.Place // of its gates
+	refundable func() bool        // whether another zone can follow any of them
 }
 
 type plan struct {
@@ -56,7 +61,8 @@ type Resources struct {
 // Close it when the config is unloaded.
 func NewZone(name string, rules *Rules, r Resources) *Zone {
 	z := &Zone{Rules: rules, Name: name, Store: r.Store, logger: r.Output.Logger.With(zap.String("zone", name)), table: r.State.Table}
-	z.Limiter = limiter.New(limiter.Config{Count: z.Count, Ban: z.Ban, MaxBytes: z.MaxBytes, OnError: z.OnError, Shared: r.Shared, Observer: r.History}, r.State)
+	z.Limiter = limiter.New(z.Policy, r.State, r.Shared, r.History)
+	z.refundable = sync.OnceValue(func() bool { return slices.ContainsFunc(z.places, (*routeinfo.Place).Followed) })
 	gauges := telemetry.Gauges{Memory: z.MemoryStats}
 	if r.Shared != nil {
 		gauges.Up, z.stopProbing = z.StoreUp, r.Shared.Serve(z.keyspace())
@@ -80,19 +86,6 @@ func (z *Zone) Close() {
 	if z.stopProbing != nil {
 		z.stopProbing()
 	}
-}
-
-// Gate is one handler's way into a zone.
-type Gate struct {
-	zone    *Zone
-	options Options
-	place   routeinfo.Place
-	costOf  *lookup
-}
-
-// NewGate returns a way into the zone from the given place.
-func (z *Zone) NewGate(options Options, place routeinfo.Place) *Gate {
-	return &Gate{zone: z, options: options, place: place, costOf: newLookup("cost", options.CostBy, z.logger)}
 }
 
 func (z *Zone) keyspace() shared.Keyspace {
@@ -156,5 +149,7 @@ func (z *Zone) exempts(r *http.Request, client netip.Addr) bool {
 		(r.TLS == nil || r.TLS.HandshakeComplete)
 }
 
-// settles reports whether a request's charge depends on its response.
-func (z *Zone) settles() bool { return z.Count == limiter.CountStatus || z.CostHeader != "" }
+// counts reports whether count status lists the status.
+func (z *Zone) counts(status int) bool {
+	return slices.ContainsFunc(z.Statuses, func(listed int) bool { return caddyhttp.StatusCodeMatches(status, listed) })
+}

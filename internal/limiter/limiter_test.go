@@ -1,9 +1,9 @@
 package limiter
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -20,6 +20,7 @@ import (
 type node struct {
 	*Limiter
 	limits      *store.Limits
+	refundable  bool
 	calls, busy atomic.Int64
 }
 
@@ -41,30 +42,47 @@ func newClock() *atomic.Int64 {
 	return clock
 }
 
-func newNode(t *testing.T, config Config, clock *atomic.Int64, server *testserver.Redis, timeout time.Duration) *node {
-	n := &node{limits: &store.Limits{Zone: "z", MaxEntries: 100, Windows: []algorithms.Window{{Limit: 2, Size: 60_000}}}}
-	config.MaxBytes, config.Observer = 1<<20, n
-	if server != nil {
-		o := redis.Options{Addresses: []string{server.Address}, Prefix: "srl", Clock: clock.Load, Prelude: testserver.KeepKeys}
-		config.Shared = shared.New(shared.Options{Timeout: timeout, MaxQueue: maxQueue}, o.Open)
-		t.Cleanup(config.Shared.Close)
+func newNode(t *testing.T, policy Policy, clock *atomic.Int64, server *testserver.Redis, timeout time.Duration) *node {
+	if server == nil {
+		return nodeOn(t, policy, clock.Load, nil)
 	}
-	state := NewState(clock.Load)
+	o := redis.Options{Addresses: []string{server.Address}, Prefix: "srl", Clock: clock.Load, Prelude: testserver.KeepKeys}
+	return nodeOn(t, policy, clock.Load, shared.New(shared.Options{Timeout: timeout, MaxQueue: maxQueue}, o.Open))
+}
+
+// nodeOn takes over a shared store, if there is one.
+func nodeOn(t *testing.T, policy Policy, clock func() int64, s *shared.Store) *node {
+	n := &node{limits: &store.Limits{Zone: "z", MaxEntries: 100, Windows: []algorithms.Window{{Limit: 2, Size: 60_000}}}}
+	state := NewState(clock)
 	t.Cleanup(state.Close)
-	n.Limiter = New(config, state)
+	if s != nil {
+		t.Cleanup(s.Close)
+	}
+	policy.MaxBytes = 1 << 20
+	n.Limiter = New(policy, state, s, n)
 	return n
 }
 
-func (n *node) take(key byte) *Ticket {
-	t := new(Ticket)
-	n.Take(context.Background(), Request{Key: store.Key{key}, Limits: n.limits, Cost: 1}, t)
-	return t
+// ticket is all that a take gives.
+type ticket struct {
+	Decision
+	*Hold
 }
 
-func expect(t *testing.T, ticket *Ticket, verdict Verdict, wait int64) {
+func (n *node) ask(ctx context.Context, r Request) ticket {
+	r.Limits = cmp.Or(r.Limits, n.limits)
+	d, h := n.Take(ctx, r)
+	return ticket{d, h}
+}
+
+func (n *node) take(key byte) ticket {
+	return n.ask(context.Background(), Request{Key: store.Key{key}, Cost: 1, Refundable: n.refundable})
+}
+
+func expect(t *testing.T, got ticket, outcome Outcome, wait int64) {
 	t.Helper()
-	if ticket.Verdict != verdict || verdict == Refused && ticket.Wait() != wait {
-		t.Errorf("got verdict %d with %+v; want %d with a wait of %d", ticket.Verdict, ticket.Statuses, verdict, wait)
+	if got.Outcome != outcome || (outcome == Refused || outcome == Crowded) && got.Wait() != wait {
+		t.Errorf("got %+v; want outcome %d with a wait of %d", got.Decision, outcome, wait)
 	}
 }
 
@@ -80,7 +98,7 @@ func await(t *testing.T, what string, done func() bool) {
 
 func TestARefusalIsRememberedForASecondAtMost(t *testing.T) {
 	server, clock := testserver.StartRedis(t), newClock()
-	a, b := newNode(t, Config{}, clock, server, time.Minute), newNode(t, Config{}, clock, server, time.Minute)
+	a, b := newNode(t, Policy{}, clock, server, time.Minute), newNode(t, Policy{}, clock, server, time.Minute)
 	a.take(1)
 	a.take(1)
 	expect(t, a.take(1), Refused, 60_000)
@@ -105,28 +123,29 @@ func TestARefusalIsRememberedForASecondAtMost(t *testing.T) {
 
 func TestARefundGoesToTheStoreThatTookTheCharge(t *testing.T) {
 	server := testserver.StartRedis(t)
-	n := newNode(t, Config{OnError: OnErrorLocal}, newClock(), server, time.Minute)
+	n := newNode(t, Policy{OnError: OnErrorLocal}, newClock(), server, time.Minute)
+	n.refundable = true
 	n.take(1)
 	server.Do("config", "set", "maxmemory", 1)
 	inFallback := n.take(1)
 	server.Do("config", "set", "maxmemory", 0)
 	await(t, "the store", n.storeUp)
 
-	inFallback.Settle(0)
+	refunded := inFallback.Settle(0)
 	usage, err := n.Inspect(store.Key{1}, n.limits)
-	if inFallback.Statuses[0].Used != 0 || err != nil || usage.Statuses[0].Used != 1 {
-		t.Errorf("the fallback has %+v, and the store %+v, %v", inFallback.Statuses, usage, err)
+	if refunded.Outcome != Allowed || refunded.Status(0).Used != 0 || err != nil || usage.Status(0).Used != 1 {
+		t.Errorf("the fallback has %+v, and the store %+v, %v", refunded, usage, err)
 	}
 }
 
 func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
-	for onError, want := range map[OnError][3]Verdict{
+	for onError, want := range map[OnError][3]Outcome{
 		OnErrorLocal: {Allowed, Allowed, Refused},
 		OnErrorAllow: {Allowed, Allowed, Refused},
 		OnErrorDeny:  {Unavailable, Unavailable, Unavailable},
 	} {
 		server := testserver.StartRedis(t)
-		n := newNode(t, Config{OnError: onError}, newClock(), server, time.Minute)
+		n := newNode(t, Policy{OnError: onError}, newClock(), server, time.Minute)
 		n.take(0)
 		// One call is held in flight, so that the queue behind it can only grow.
 		server.Do("client", "pause", 60_000, "write")
@@ -138,96 +157,35 @@ func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
 		}
 		await(t, "the queue to fill", func() bool { return n.busy.Load() > 0 })
 		for i, verdict := range want {
-			if got := n.take(2).Verdict; got != verdict {
+			if got := n.take(2).Outcome; got != verdict {
 				t.Errorf("%s: request %d got verdict %d; want %d", onError, i, got, verdict)
 			}
 		}
 		server.Do("client", "unpause")
 		flood.Wait()
-		if !n.storeUp() || n.take(3).Verdict != Allowed {
+		if !n.storeUp() || n.take(3).Outcome != Allowed {
 			t.Errorf("%s: the flood took the store down", onError)
 		}
 	}
 }
 
-func (n *node) waiters() int {
-	gs := &n.state.gates
-	gs.mu.Lock()
-	defer gs.mu.Unlock()
-	return gs.byKey[store.Key{1}].waiters
-}
-
-func TestWaitersAreBoundedAndAllServed(t *testing.T) {
-	n := newNode(t, Config{Count: CountStatus}, newClock(), nil, 0)
-	n.patience = time.Minute
-	first, second := n.take(1), n.take(1)
-	var waiting sync.WaitGroup
-	for range maxWaiters {
-		waiting.Go(func() {
-			ticket := n.take(1)
-			expect(t, ticket, Allowed, 0)
-			ticket.Settle(0)
-		})
-	}
-	await(t, "the waiters", func() bool { return n.waiters() == maxWaiters })
-	expect(t, n.take(1), Refused, crowdedWait)
-
-	first.Settle(0)
-	waiting.Wait()
-	second.Close()
-	if len(n.state.gates.byKey) != 0 {
-		t.Error("a gate outlived its charges")
-	}
-}
-
-func TestAWaiterThatGivesUpIsNotRemembered(t *testing.T) {
-	server, clock := testserver.StartRedis(t), newClock()
-	a, b := newNode(t, Config{Count: CountStatus}, clock, server, time.Minute), newNode(t, Config{}, clock, server, time.Minute)
-	a.patience = time.Millisecond
-	a.take(1)
-	a.take(1)
-	expect(t, a.take(1), Refused, crowdedWait)
-	if err := b.Reset(store.Key{1}, b.limits); err != nil {
-		t.Fatal(err)
-	}
-	expect(t, a.take(1), Allowed, 0)
-}
-
-// A good request whose take travels with a failure's last look at the key must
-// not be mistaken for another failure.
-func TestATakeInFlightStartsNoBan(t *testing.T) {
-	n := newNode(t, Config{Count: CountStatus, Ban: 3_600_000}, newClock(), testserver.StartRedis(t), time.Minute)
-	for key := range byte(250) {
-		failure := n.take(key)
-		var good sync.WaitGroup
-		good.Go(func() { n.take(key).Settle(0) })
-		runtime.Gosched()
-		failure.SettleMatch(1)
-		if good.Wait(); failure.Banned() {
-			t.Fatalf("key %d was banned after one failure of two", key)
-		}
-	}
-}
-
 func TestAnObservedRequestNeverWaits(t *testing.T) {
-	n := newNode(t, Config{Count: CountStatus}, newClock(), nil, 0)
+	n := newNode(t, Policy{Count: CountStatus}, newClock(), nil, 0)
 	n.take(1)
 	n.take(1)
-	var ticket Ticket
-	n.Take(t.Context(), Request{Key: store.Key{1}, Limits: n.limits, Cost: 1, Observing: true}, &ticket)
-	expect(t, &ticket, Allowed, 0)
-	if ticket.SettleMatch(1); ticket.Statuses[0].Used != 3 {
-		t.Errorf("after a counted status: %+v", ticket.Statuses)
+	observed := n.ask(t.Context(), Request{Key: store.Key{1}, Cost: 1, Observing: true})
+	expect(t, observed, Allowed, 0)
+	if d := observed.SettleMatch(1); d.Status(0).Used != 3 {
+		t.Errorf("after a counted status: %+v", d)
 	}
 }
 
 func TestAPlainDecisionAllocatesNothing(t *testing.T) {
 	clock := newClock()
-	n := newNode(t, Config{Count: CountPassed}, clock, nil, 0)
-	ticket := new(Ticket)
+	n := newNode(t, Policy{Count: CountPassed}, clock, nil, 0)
 	if allocations := testing.AllocsPerRun(100, func() {
 		clock.Add(20_000)
-		n.Take(context.Background(), Request{Limits: n.limits, Cost: 1}, ticket)
+		n.Take(context.Background(), Request{Limits: n.limits, Cost: 1})
 	}); allocations != 0 {
 		t.Errorf("%v allocations", allocations)
 	}

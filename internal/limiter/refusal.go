@@ -4,7 +4,6 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -13,12 +12,9 @@ const mapEntryBytes = 56
 
 // refusal is what the store said. Only its ends change, under the lock.
 type refusal struct {
-	limits   *store.Limits
+	decision Decision
 	cost     int64
 	learned  int64
-	statuses []algorithms.Status
-	banLeft  int64
-	cause    int8
 
 	freshEnds, waitEnds, banEnds int64
 
@@ -38,18 +34,22 @@ func (r *refusal) bytes() int64 {
 	if r == nil {
 		return mapEntryBytes
 	}
-	return int64(unsafe.Sizeof(*r)) + int64(cap(r.statuses))*int64(unsafe.Sizeof(r.statuses[0])) + r.earlier.bytes()
+	return int64(unsafe.Sizeof(*r)) + int64(cap(r.decision.others))*int64(unsafe.Sizeof(r.decision.first)) + r.earlier.bytes()
 }
 
 // covers reports whether the store would still refuse that cost under those limits.
 func (r *refusal) covers(limits *store.Limits, cost, now int64) bool {
-	return r != nil && now < r.waitEnds && cost >= r.cost && limits.NoBans == r.limits.NoBans && slices.Equal(limits.Windows, r.limits.Windows)
+	if r == nil || now >= r.waitEnds || cost < r.cost {
+		return false
+	}
+	refused := r.decision.Limits
+	return limits.NoBans == refused.NoBans && slices.Equal(limits.Windows, refused.Windows)
 }
 
 // keepCheapest keeps the cheapest of the refusals before r that still hold, unless r covers it.
 func (r *refusal) keepCheapest(before *refusal) {
 	for ; before != nil; before = before.earlier {
-		if before.waitEnds > r.learned && !r.covers(before.limits, before.cost, r.learned) && (r.earlier == nil || before.cost < r.earlier.cost) {
+		if before.waitEnds > r.learned && !r.covers(before.decision.Limits, before.cost, r.learned) && (r.earlier == nil || before.cost < r.earlier.cost) {
 			kept := *before
 			kept.freshEnds, kept.banEnds, kept.earlier = 0, 0, nil
 			r.earlier = &kept
@@ -57,16 +57,4 @@ func (r *refusal) keepCheapest(before *refusal) {
 	}
 }
 
-func (r *refusal) repeat(t *Ticket, now int64) {
-	age := max(0, now-r.learned)
-	t.Verdict, t.cause, t.BanLeft, t.Statuses = Refused, r.cause, max(0, r.banLeft-age), t.Statuses[:0]
-	for _, status := range r.statuses {
-		if status.Reset > 0 {
-			status.Reset = max(1, status.Reset-age)
-		}
-		if status.Wait != algorithms.Never {
-			status.Wait = max(0, status.Wait-age)
-		}
-		t.Statuses = append(t.Statuses, status)
-	}
-}
+func (r *refusal) repeat(now int64) Decision { return r.decision.aged(max(0, now-r.learned)) }

@@ -2,7 +2,6 @@ package limiter
 
 import (
 	"encoding/binary"
-	"slices"
 	"sync"
 	"time"
 
@@ -30,7 +29,8 @@ const (
 // fresh it stands in for the store, so a flood from a refused key barely reaches
 // it. After that it serves the fallback, which would otherwise forgive the key.
 type refusals struct {
-	table *memory.Table // which gives up the room
+	table    *memory.Table // which gives up the room
+	sweeping sync.Once     // begins with the first refusal
 
 	mu    sync.Mutex
 	byKey map[store.Key]*refusal
@@ -62,69 +62,62 @@ func (rs *refusals) memoLocked(key store.Key, now int64) memo {
 	return memo{asked: now, changes: *rs.changesOf(key), resets: rs.resets, known: rs.byKey[key]}
 }
 
-// recall refuses t if the store has just refused the very same question. Another
-// plan, another config's limits or another cost goes to the store, with the memo.
-func (rs *refusals) recall(t *Ticket, now int64) (m memo, refused bool) {
-	rs.mu.Lock()
-	m = rs.memoLocked(t.op.Key, now)
-	r := m.known
-	refused = r != nil && now < r.freshEnds && r.limits == t.op.Limits && r.cost == t.op.Cost
-	if r != nil && !refused {
-		r.freshEnds = 0 // this request may well be charged, and outdate it
-	}
-	rs.mu.Unlock()
-	if refused {
-		r.repeat(t, now)
-	}
-	return m, refused
-}
-
-// uphold refuses t, without the store, if that left the key banned, or waiting
-// for no more than t asks of the same rates.
-func (rs *refusals) uphold(t *Ticket, now int64) (refused bool) {
+// recall repeats a refusal if the store has just refused the very same question.
+// Other limits or another cost go to the store, with the memo.
+func (rs *refusals) recall(request Request, now int64) (Decision, memo) {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
-	r, limits := rs.byKey[t.op.Key], t.op.Limits
-	switch {
+	m := rs.memoLocked(request.Key, now)
+	switch r := m.known; {
 	case r == nil:
-		return false
-	case r.covers(limits, t.op.Cost, now):
-		r.repeat(t, now)
-	case now < r.banEnds && !limits.NoBans:
-		t.Verdict, t.cause, t.Statuses = Refused, 0, make([]algorithms.Status, len(limits.Windows))
-		t.showBan(r.learned+r.banLeft, now)
-	case r.earlier.covers(limits, t.op.Cost, now):
-		r.earlier.repeat(t, now)
+	case now < r.freshEnds && r.cost == request.need() && r.decision.Limits.Equal(request.Limits):
+		return r.repeat(now), m
 	default:
-		return false
+		r.freshEnds = 0 // this request may well be charged, and outdate it
 	}
-	for i, w := range limits.Windows {
-		if t.op.Cost > w.Limit {
-			t.Statuses[i].Wait, t.cause = algorithms.Never, int8(i)
-		}
-	}
-	return true
+	return Decision{}, m
 }
 
-// remember keeps the refusal or ban that t got from the store.
-func (l *Limiter) remember(t *Ticket, m memo, repeatable bool) {
+// uphold refuses a take without the store, if that left the key banned, or waiting
+// for no more than the take asks of the same rates. Otherwise it is Undecided.
+func (rs *refusals) uphold(op *store.Op, now int64) Decision {
+	rs.mu.Lock()
+	defer rs.mu.Unlock()
+	var d Decision
+	switch r := rs.byKey[op.Key]; {
+	case r == nil:
+		return d
+	case r.covers(op.Limits, op.Cost, now):
+		d = r.repeat(now)
+	case now < r.banEnds && !op.Limits.NoBans:
+		blank := func(int) algorithms.Status { return algorithms.Status{} }
+		d = newDecision(Refused, op.Limits, blank).withBan(r.learned+r.decision.BanLeft, now)
+	case r.earlier.covers(op.Limits, op.Cost, now):
+		d = r.earlier.repeat(now)
+	default:
+		return d
+	}
+	return d.forCost(op.Cost)
+}
+
+// remember keeps the refusal or ban that a call got from the store.
+func (l *Limiter) remember(c *call, d Decision, m memo, repeatable bool) {
 	// The store decided at some time between asked and now. Counting from the
 	// former refuses no rightful retry, and from the latter promises none too soon.
-	r := &refusal{
-		limits: t.op.Limits, cost: t.op.Cost, learned: l.state.clock(),
-		statuses: slices.Clone(t.Statuses), banLeft: t.BanLeft, cause: t.cause,
-	}
+	r := &refusal{decision: d, cost: c.op.Cost, learned: l.state.clock()}
 	if repeatable {
-		r.freshEnds = m.asked + min(t.Wait(), freshFor)
+		r.freshEnds = m.asked + min(d.Wait(), freshFor)
 	}
 	// Only the fallback has a use for more, and it knows itself what can never fit.
 	if l.OnError != OnErrorDeny {
-		r.banEnds = m.asked + t.BanLeft
-		if t.Wait() != algorithms.Never {
-			r.waitEnds = m.asked + t.Wait()
+		r.banEnds = m.asked + d.BanLeft
+		if d.Wait() != algorithms.Never {
+			r.waitEnds = m.asked + d.Wait()
 		}
 	}
-	l.state.refusals.add(t.op.Key, r, m, l.MaxBytes/refusalShare)
+	rs := &l.state.refusals
+	rs.sweeping.Do(func() { go rs.sweepUntil(l.state.stop, l.state.clock) })
+	rs.add(c.op.Key, r, m, l.MaxBytes/refusalShare)
 	l.local.MakeRoom()
 }
 

@@ -17,13 +17,11 @@ type outage struct {
 	*testing.T
 	server *testserver.Redis
 	clock  *atomic.Int64
-	first  *Ticket
+	first  ticket
 }
 
-func (o *outage) ask(cost int64, limits *store.Limits) *Ticket {
-	t := new(Ticket)
-	o.Take(context.Background(), Request{Key: store.Key{1}, Limits: limits, Cost: cost}, t)
-	return t
+func (o *outage) ask(cost int64, limits *store.Limits) ticket {
+	return o.node.ask(context.Background(), Request{Key: store.Key{1}, Limits: limits, Cost: cost, Refundable: true})
 }
 
 // begin stops the store, once what it has said is no longer fresh.
@@ -42,10 +40,10 @@ func (o *outage) withLimit(limit int64) *store.Limits {
 func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 	const hour = 3_600_000
 	for name, c := range map[string]struct {
-		Config
+		Policy
 		story func(o *outage)
 	}{
-		"until its wait ends": {Config{}, func(o *outage) {
+		"until its wait ends": {Policy{}, func(o *outage) {
 			expect(o.T, o.take(1), Refused, 55_000)
 			o.begin()
 			expect(o.T, o.take(1), Refused, 50_000)
@@ -54,7 +52,7 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			o.clock.Add(1)
 			expect(o.T, o.take(1), Allowed, 0)
 		}},
-		"for equal rates and at least that cost": {Config{}, func(o *outage) {
+		"for equal rates and at least that cost": {Policy{}, func(o *outage) {
 			expect(o.T, o.ask(2, o.withLimit(3)), Refused, 55_000)
 			o.begin()
 			expect(o.T, o.ask(3, o.withLimit(3)), Refused, 50_000)
@@ -62,20 +60,20 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			expect(o.T, o.ask(1, o.withLimit(3)), Allowed, 0)
 			expect(o.T, o.ask(2, o.withLimit(9)), Allowed, 0)
 		}},
-		"asking for more does not have it forgotten": {Config{}, func(o *outage) {
+		"asking for more does not have it forgotten": {Policy{}, func(o *outage) {
 			o.take(1)
 			expect(o.T, o.ask(2, o.limits), Refused, 55_000)
 			expect(o.T, o.ask(3, o.limits), Refused, algorithms.Never)
 			o.begin()
 			expect(o.T, o.take(1), Refused, 50_000)
 		}},
-		"nor does a ban that could not be stored": {Config{Ban: hour}, func(o *outage) {
+		"nor does a ban that could not be stored": {Policy{Ban: hour}, func(o *outage) {
 			o.server.Do("acl", "setuser", "default", "-set", "-setrange")
 			expect(o.T, o.take(1), Refused, 55_000)
 			o.begin()
 			expect(o.T, o.take(1), Refused, 50_000)
 		}},
-		"a ban holds for any rates, unless the zone has no bans any more": {Config{Ban: hour}, func(o *outage) {
+		"a ban holds for any rates, unless the zone has no bans any more": {Policy{Ban: hour}, func(o *outage) {
 			expect(o.T, o.take(1), Refused, hour)
 			o.begin()
 			o.first.Settle(0)
@@ -87,19 +85,19 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			o.clock.Add(hour - 5000)
 			expect(o.T, o.take(1), Allowed, 0)
 		}},
-		"a refund ends a refusal": {Config{}, func(o *outage) {
+		"a refund ends a refusal": {Policy{}, func(o *outage) {
 			o.take(1)
 			o.first.Settle(0)
 			o.begin()
 			expect(o.T, o.take(1), Allowed, 0)
 		}},
-		"but not a ban": {Config{Ban: hour}, func(o *outage) {
+		"but not a ban": {Policy{Ban: hour}, func(o *outage) {
 			o.take(1)
 			o.first.Settle(0)
 			o.begin()
 			expect(o.T, o.take(1), Refused, hour-5000)
 		}},
-		"nor does a refund that failed, or a late cost": {Config{}, func(o *outage) {
+		"nor does a refund that failed, or a late cost": {Policy{}, func(o *outage) {
 			late := o.ask(1, o.withLimit(3))
 			o.take(1)
 			late.Settle(2)
@@ -107,7 +105,7 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			o.first.Settle(0)
 			expect(o.T, o.take(1), Refused, 50_000)
 		}},
-		"a reset ends a ban, though it reaches only this node": {Config{Ban: hour}, func(o *outage) {
+		"a reset ends a ban, though it reaches only this node": {Policy{Ban: hour}, func(o *outage) {
 			o.take(1)
 			o.begin()
 			if o.Reset(store.Key{1}, o.limits) == nil {
@@ -115,21 +113,21 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			}
 			expect(o.T, o.take(1), Allowed, 0)
 		}},
-		"so does a later admission": {Config{Ban: hour}, func(o *outage) {
+		"so does a later admission": {Policy{Ban: hour}, func(o *outage) {
 			o.take(1)
 			o.server.Do("flushall")
 			expect(o.T, o.take(1), Allowed, 0)
 			o.begin()
 			expect(o.T, o.take(1), Allowed, 0)
 		}},
-		"attempts go on counting": {Config{Count: CountAttempts}, func(o *outage) {
+		"attempts go on counting": {Policy{Count: CountAttempts}, func(o *outage) {
 			expect(o.T, o.take(1), Refused, 55_000)
 			o.begin()
 			expect(o.T, o.take(1), Refused, 50_000)
 			expect(o.T, o.take(1), Refused, 50_000)
 			expect(o.T, o.take(1), Refused, 60_000)
 		}},
-		"allow still passes all": {Config{Ban: hour, OnError: OnErrorAllow}, func(o *outage) {
+		"allow still passes all": {Policy{Ban: hour, OnError: OnErrorAllow}, func(o *outage) {
 			o.take(1)
 			o.begin()
 			expect(o.T, o.take(1), Unchecked, 0)
@@ -137,8 +135,8 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			o := &outage{T: t, server: testserver.StartRedis(t), clock: newClock()}
-			o.node = newNode(t, c.Config, o.clock, o.server, time.Minute)
-			o.first = o.take(1)
+			o.node = newNode(t, c.Policy, o.clock, o.server, time.Minute)
+			o.first = o.ask(1, o.limits)
 			o.take(1)
 			o.clock.Add(5000)
 			c.story(o)
@@ -149,13 +147,12 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 func TestRefusalsLiveWithinMaxSizeAndBansOutlastAFlood(t *testing.T) {
 	const ceiling = 64 << 10
 	server, clock := testserver.StartRedis(t), newClock()
-	n := newNode(t, Config{}, clock, server, time.Minute)
+	n := newNode(t, Policy{}, clock, server, time.Minute)
 	n.MaxBytes, n.local.MaxBytes = ceiling, ceiling
 	flood := func(first byte) {
 		for key := range 2000 {
-			var ticket Ticket
 			for range 3 {
-				n.Take(t.Context(), Request{Key: store.Key{first, byte(key), byte(key >> 8)}, Limits: n.limits, Cost: 1}, &ticket)
+				n.Take(t.Context(), Request{Key: store.Key{first, byte(key), byte(key >> 8)}, Limits: n.limits, Cost: 1})
 			}
 		}
 	}

@@ -9,21 +9,6 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// Place is what the routes say about one handler.
-type Place struct {
-	// AccessLogs is whether its server writes any.
-	AccessLogs bool
-
-	// HasErrorRoutes reports whether a request's site has error routes.
-	HasErrorRoutes func(*http.Request) bool
-}
-
-// Locate returns the place of the handler that ctx is provisioning.
-func Locate(ctx caddy.Context) Place {
-	server := serverOf(ctx)
-	return Place{AccessLogs: server != nil && server.Logs != nil, HasErrorRoutes: errorRoutesCheck(ctx, server)}
-}
-
 // serverOf returns nil if the handler is provisioned outside a server.
 func serverOf(ctx caddy.Context) *caddyhttp.Server {
 	server, _ := ctx.Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)

@@ -13,26 +13,26 @@ import (
 
 const prefix = "caddy_sliding_ratelimit_"
 
-// Decision is what became of a request in a zone.
-type Decision uint8
+// Verdict is a decision as logs and metrics name it.
+type Verdict uint8
 
 // WouldRefuse is a refusal in observe mode.
 const (
-	Allowed Decision = iota
+	Allowed Verdict = iota
 	Refused
 	WouldRefuse
 )
 
-var decisionNames = [...]string{"allowed", "refused", "would_refuse"}
+var verdictNames = [...]string{"allowed", "refused", "would_refuse"}
 
-func (d Decision) String() string { return decisionNames[d] }
+func (v Verdict) String() string { return verdictNames[v] }
 
 // History is what is known of a zone from one config to the next.
 type History struct {
 	zone string
 	top  top
 
-	decisions                           [len(decisionNames)]prometheus.Counter
+	decisions                           [len(verdictNames)]prometheus.Counter
 	nearMisses, bans, errors, fallbacks prometheus.Counter
 	latency                             prometheus.Histogram
 
@@ -43,7 +43,7 @@ type History struct {
 // NewHistory returns the history of a zone that has seen nothing yet.
 func NewHistory(zone string) *History {
 	h := &History{zone: zone, refusals: map[string]prometheus.Counter{}}
-	for d, name := range decisionNames {
+	for d, name := range verdictNames {
 		h.decisions[d] = h.counter("decisions_total", "Requests decided.", "decision", name)
 	}
 	h.nearMisses = h.counter("near_misses_total", "Requests allowed with at most 5% of a limit left.")

@@ -53,14 +53,14 @@ func (r *Reporter) Close() {
 }
 
 // Decided reports a decision. It allocates only when it logs.
-func (r *Reporter) Decided(d Decision, t *limiter.Ticket, k *key.Key, client netip.Addr) {
-	r.history.decisions[d].Inc()
-	if len(t.Statuses) == 0 {
+func (r *Reporter) Decided(v Verdict, d limiter.Decision, k *key.Key, client netip.Addr) {
+	r.history.decisions[v].Inc()
+	if d.Windows() == 0 {
 		return
 	}
-	if d == Allowed {
-		for i, s := range t.Statuses {
-			if s.Remaining*20 <= t.Limits().Windows[i].Limit {
+	if v == Allowed {
+		for i, w := range d.Limits.Windows {
+			if d.Status(i).Remaining*20 <= w.Limit {
 				r.history.nearMisses.Inc()
 				break
 			}
@@ -68,36 +68,36 @@ func (r *Reporter) Decided(d Decision, t *limiter.Ticket, k *key.Key, client net
 		return
 	}
 
-	size := t.Limits().Windows[t.Cause()].Size
-	if t.Banned() && !t.BanBegan {
+	size := d.Cause().Size
+	if d.Banned() && !d.BanBegan {
 		size = banSize
 	}
 	r.refusals[size].Inc()
 	// A crowded key is not over its limit, and a line could get it firewalled.
-	if !t.Crowded && r.history.top.record(k, size, t.Wait(), r.clock(), r.refusalLines) {
+	if d.Outcome != limiter.Crowded && r.history.top.record(k, size, d.Wait(), r.clock(), r.refusalLines) {
 		message, event := "key refused", "refused"
-		if d == WouldRefuse {
+		if v == WouldRefuse {
 			message, event = "key would be refused", "would_refuse"
 		}
-		r.refusalLines.out.announce(zap.InfoLevel, message, event, r.describe(t, k, client, size)...)
+		r.refusalLines.out.announce(zap.InfoLevel, message, event, r.describe(d, k, client, size)...)
 	}
 }
 
-// Banned reports that the ticket began a ban.
-func (r *Reporter) Banned(observing bool, t *limiter.Ticket, k *key.Key, client netip.Addr) {
+// Banned reports that a decision began a ban.
+func (r *Reporter) Banned(observing bool, d limiter.Decision, k *key.Key, client netip.Addr) {
 	r.history.bans.Inc()
 	if r.banLines.allow() {
 		message, event := "key banned", "banned"
 		if observing {
 			message, event = "key would be banned", "would_ban"
 		}
-		r.banLines.out.announce(zap.InfoLevel, message, event, r.describe(t, k, client, t.Limits().Windows[t.Cause()].Size)...)
+		r.banLines.out.announce(zap.InfoLevel, message, event, r.describe(d, k, client, d.Cause().Size)...)
 	}
 }
 
 // describe puts the client's address before the key, the only field that a
 // client can shape, so that a reader of the line can trust what precedes it.
-func (r *Reporter) describe(t *limiter.Ticket, k *key.Key, client netip.Addr, size int64) []zap.Field {
+func (r *Reporter) describe(d limiter.Decision, k *key.Key, client netip.Addr, size int64) []zap.Field {
 	address := ""
 	if client.IsValid() {
 		address = client.String()
@@ -106,8 +106,8 @@ func (r *Reporter) describe(t *limiter.Ticket, k *key.Key, client netip.Addr, si
 		zap.String("zone", r.history.zone), zap.String("client_ip", address),
 		zap.String("key", k.String()), zap.String("window", windowName(size)),
 	}
-	if t.Wait() != algorithms.Never {
-		fields = append(fields, zap.Int64("wait", headers.Seconds(t.Wait())))
+	if d.Wait() != algorithms.Never {
+		fields = append(fields, zap.Int64("wait", headers.Seconds(d.Wait())))
 	}
 	return fields
 }

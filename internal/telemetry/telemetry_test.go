@@ -18,7 +18,7 @@ type fixture struct {
 	*Reporter
 	now              int64
 	logs             *observer.ObservedLogs
-	allowed, refused limiter.Ticket // of 1 a minute
+	allowed, refused limiter.Decision // of 1 a minute
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -31,9 +31,9 @@ func newFixture(t *testing.T) *fixture {
 	state := limiter.NewState(func() int64 { return 1 })
 	defer state.Close()
 	request := limiter.Request{Cost: 1, Limits: &store.Limits{MaxEntries: 1, Windows: []algorithms.Window{{Limit: 1, Size: 60_000}}}}
-	for _, ticket := range []*limiter.Ticket{&f.allowed, &f.refused} {
-		limiter.New(limiter.Config{MaxBytes: 1 << 20}, state).Take(t.Context(), request, ticket)
-	}
+	l := limiter.New(limiter.Policy{MaxBytes: 1 << 20}, state, nil, nil)
+	f.allowed, _ = l.Take(t.Context(), request)
+	f.refused, _ = l.Take(t.Context(), request)
 	return f
 }
 
@@ -41,13 +41,13 @@ func keyNumber(n int) *key.Key {
 	return &key.Key{Digest: store.Key{1, byte(n), byte(n >> 8), byte(n >> 16)}}
 }
 
-func (f *fixture) refuse(n int) { f.Decided(Refused, &f.refused, keyNumber(n), netip.Addr{}) }
+func (f *fixture) refuse(n int) { f.Decided(Refused, f.refused, keyNumber(n), netip.Addr{}) }
 
 func TestReportingAllocatesNothing(t *testing.T) {
 	f, k := newFixture(t), keyNumber(1)
 	if allocations := testing.AllocsPerRun(100, func() {
-		f.Decided(Allowed, &f.allowed, k, netip.Addr{})
-		f.Decided(Refused, &f.refused, k, netip.Addr{})
+		f.Decided(Allowed, f.allowed, k, netip.Addr{})
+		f.Decided(Refused, f.refused, k, netip.Addr{})
 		f.history.StoreAnswered(1, nil)
 	}); allocations != 0 {
 		t.Errorf("%v allocations", allocations)

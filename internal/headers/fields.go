@@ -1,0 +1,148 @@
+package headers
+
+import (
+	"math/bits"
+	"net/http"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+)
+
+// The fields, in the spelling of http.Header's keys. The first two are lists.
+const (
+	policyField = iota
+	stateField
+	draft6Fields
+	xFields = draft6Fields + 3
+)
+
+var names = [...]string{
+	"Ratelimit-Policy", "Ratelimit",
+	"Ratelimit-Limit", "Ratelimit-Remaining", "Ratelimit-Reset",
+	"X-Ratelimit-Limit", "X-Ratelimit-Remaining", "X-Ratelimit-Reset",
+}
+
+// Fields are what was last written to one response.
+type Fields struct {
+	// lines has the value of each field that is in written, in their order. The header's
+	// own slices point into it.
+	lines   []string
+	written uint8
+}
+
+// line returns the value that a field was given, or "".
+func (f *Fields) line(field int) string {
+	bit := uint8(1) << field
+	if f.written&bit == 0 {
+		return ""
+	}
+	return f.lines[bits.OnesCount8(f.written&(bit-1))]
+}
+
+// Write sets the fields from the reports of all zones so far, in place of what
+// it wrote before. A refusal is the last report.
+func (f *Fields) Write(h http.Header, reports []Report) {
+	before, values := *f, compose(reports)
+	*f = Fields{}
+	for field, value := range values {
+		if value != "" {
+			f.written |= 1 << field
+		}
+	}
+	f.lines = make([]string, 0, bits.OnesCount8(f.written))
+
+	for field, value := range values {
+		var lines []string
+		if value != "" {
+			f.lines = append(f.lines, value)
+			lines = slices.Clip(f.lines[len(f.lines)-1:])
+		}
+		name, ours := names[field], before.line(field)
+		if field < draft6Fields {
+			// A list keeps the lines that others have added.
+			for _, line := range h[name] {
+				if line != ours {
+					lines = append(lines, line)
+				}
+			}
+		}
+		if len(lines) > 0 {
+			h[name] = lines
+		} else if ours != "" {
+			delete(h, name)
+		}
+	}
+}
+
+// Restore undoes what an upstream has added to the fields that take one value.
+func (f *Fields) Restore(h http.Header) {
+	for field := draft6Fields; field < len(names); field++ {
+		if value := f.line(field); value != "" {
+			if lines := h[names[field]]; len(lines) > 1 || len(lines) == 1 && lines[0] != value {
+				h[names[field]] = []string{value}
+			}
+		}
+	}
+}
+
+// compose returns the value of each field, or "" for one that is not sent.
+func compose(reports []Report) (values [len(names)]string) {
+	refusal := len(reports) > 0 && reports[len(reports)-1].refuses()
+	var styles Styles
+	var tightest algorithms.Status
+	var limit string
+	state := make([]byte, 0, 128)
+
+	for _, r := range reports {
+		styles |= r.Styles
+		if r.Styles&Draft10 != 0 {
+			if values[policyField] != "" {
+				values[policyField] += ", "
+			}
+			values[policyField] += r.Policy.items
+		}
+		for i := range r.Decision.Windows() {
+			s := r.Decision.Status(i)
+			if !refusal {
+				s.Wait = 0
+			} else if r.Decision.Passes() || s.Wait == 0 {
+				continue // a refusal tells only of the windows that refuse
+			}
+			if r.Styles != 0 && (limit == "" || limiter.Tighter(s, tightest)) {
+				tightest, limit = s, r.Policy.limits[i]
+			}
+			if r.Styles&Draft10 != 0 {
+				state = appendItem(state, r.Policy.Names[i], s)
+			}
+		}
+	}
+	if limit == "" || styles&^Draft10 == 0 {
+		values[stateField] = string(state)
+		return values
+	}
+
+	// The numbers share the list's allocation.
+	withRemaining := strconv.AppendInt(state, tightest.Remaining, 10)
+	text := string(strconv.AppendInt(withRemaining, Seconds(tightest.Reset), 10))
+	remaining, reset := text[len(state):len(withRemaining)], text[len(withRemaining):]
+	values[stateField] = text[:len(state)]
+	if styles&Draft6 != 0 {
+		copy(values[draft6Fields:], []string{limit, remaining, reset})
+	}
+	if styles&XRateLimit != 0 {
+		copy(values[xFields:], []string{limit, remaining, strconv.FormatInt(Seconds(time.Now().UnixMilli()+tightest.Reset), 10)})
+	}
+	return values
+}
+
+func appendItem(list []byte, name string, s algorithms.Status) []byte {
+	if len(list) > 0 {
+		list = append(list, ", "...)
+	}
+	list = append(append(append(list, '"'), name...), `";r=`...)
+	list = append(strconv.AppendInt(list, s.Remaining, 10), ";t="...)
+	return strconv.AppendInt(list, Seconds(s.Reset), 10)
+}

@@ -1,0 +1,70 @@
+package httplimit
+
+import (
+	"errors"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
+)
+
+// Gate is one handler's way into a zone.
+type Gate struct {
+	zone    *Zone
+	options Options
+	place   *routeinfo.Place
+	costOf  *lookup
+}
+
+// NewGate returns a way into the zone from the given place. All of a zone's gates are
+// made before it serves.
+func (z *Zone) NewGate(options Options, place *routeinfo.Place) *Gate {
+	z.places = append(z.places, place)
+	return &Gate{zone: z, options: options, place: place, costOf: newLookup("cost", options.CostBy, z.logger)}
+}
+
+func replacerOf(r *http.Request) *caddy.Replacer {
+	return r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+}
+
+func (g *Gate) cost(repl *caddy.Replacer) int64 {
+	if g.costOf == nil {
+		return g.options.Cost
+	}
+	return parseCost(g.costOf.value(repl), 1)
+}
+
+// parseCost saturates, so that a huge number is a huge cost and not a garbled one.
+func parseCost(text string, fallback int64) int64 {
+	if text == "" {
+		return fallback
+	}
+	cost, err := strconv.ParseUint(strings.TrimSpace(text), 10, 64)
+	if err != nil && !errors.Is(err, strconv.ErrRange) {
+		return fallback
+	}
+	return int64(min(cost, algorithms.MaxUsage))
+}
+
+// isPastBackend reports whether the gate is met in the routes of a response. A named
+// route may be invoked both there and elsewhere, so the response must be there too.
+func (g *Gate) isPastBackend(r *http.Request) bool {
+	if g.place.Responder() == "" {
+		return false
+	}
+	status, _ := g.backendAnswer(r, "")
+	return status != 0
+}
+
+// backendAnswer returns the status and one header of the response whose routes the gate is in.
+func (g *Gate) backendAnswer(r *http.Request, header string) (status int, value string) {
+	repl, prefix := replacerOf(r), string(g.place.Responder())
+	code, _ := repl.GetString(prefix + "status_code")
+	status, _ = strconv.Atoi(code)
+	value, _ = repl.GetString(prefix + "header." + header)
+	return status, value
+}

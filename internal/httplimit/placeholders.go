@@ -1,0 +1,58 @@
+package httplimit
+
+import (
+	"slices"
+	"strings"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+)
+
+const placeholderPrefix = "http." + moduleName + "."
+
+// subject returns the visit that placeholders and the access log describe, or nil.
+func (x *exchange) subject() (subject *visit) {
+	for v := range x.visits {
+		if subject == nil || v.rank() > subject.rank() || v.rank() == subject.rank() && v.tighterThan(subject) {
+			subject = v
+		}
+	}
+	return subject
+}
+
+// placeholder works values out only when asked. One that does not apply to the
+// request is empty.
+func (x *exchange) placeholder(placeholder string) (value any, known bool) {
+	name, ours := strings.CutPrefix(placeholder, placeholderPrefix)
+	if !ours || !slices.Contains([]string{"zone", "decision", "limit", "remaining", "reset", "retry_after"}, name) {
+		return nil, false
+	}
+	switch v := x.subject(); {
+	case v == nil:
+	case name == "zone":
+		return v.gate.zone.Name, true
+	case name == "decision":
+		return v.verdict().String(), true
+	case name == "retry_after" && v.retryAfter > 0:
+		return int64(v.retryAfter), true
+	case v.decision.Windows() == 0:
+	case name == "limit":
+		return v.decision.Cause().Limit, true
+	case name == "remaining":
+		return v.decision.Tightest().Remaining, true
+	case name == "reset":
+		return headers.Seconds(v.decision.Tightest().Reset), true
+	}
+	return "", true
+}
+
+// MarshalLogObject adds the decision to the access log.
+func (x *exchange) MarshalLogObject(entry zapcore.ObjectEncoder) error {
+	v := x.subject()
+	if v == nil {
+		return nil
+	}
+	return entry.AddObject(moduleName, zap.DictObject(zap.String("zone", v.gate.zone.Name), zap.Stringer("decision", v.verdict())))
+}

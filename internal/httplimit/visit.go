@@ -1,0 +1,115 @@
+package httplimit
+
+import (
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
+)
+
+// visit is one request's passage through one zone.
+type visit struct {
+	gate *Gate
+	plan *plan
+	key  store.Key
+	cost int64
+
+	decision   limiter.Decision
+	hold       *limiter.Hold // nil if the charge can never change
+	next       *visit
+	retryAfter int32 // seconds, as sent; 0 for none
+
+	observing   bool
+	pastBackend bool // it was decided in the routes of a response
+	answered    bool // the handlers behind the zone have begun a response, or returned
+	replaced    bool // a later visit to the zone speaks for both
+}
+
+func (v *visit) verdict() telemetry.Verdict {
+	switch {
+	case v.decision.Passes():
+		return telemetry.Allowed
+	case v.observing:
+		return telemetry.WouldRefuse
+	}
+	return telemetry.Refused
+}
+
+// styles returns the headers that the visit sends.
+func (v *visit) styles() headers.Styles {
+	if v.observing || v.decision.Windows() == 0 {
+		return 0
+	}
+	return v.gate.options.Styles
+}
+
+// needsWatching reports whether anything is to be done when the headers leave: a charge
+// that others wait on is to be closed, or a single-valued field kept from an upstream's.
+func (v *visit) needsWatching() bool {
+	return v.hold != nil && v.hold.Awaited() || v.styles()&^headers.Draft10 != 0
+}
+
+// update takes the decision that a correction gave, and reports whether there is one.
+func (v *visit) update(d limiter.Decision) bool {
+	if d.Outcome == limiter.Undecided {
+		return false
+	}
+	v.decision = d
+	return true
+}
+
+func (v *visit) reportBan(c *client) {
+	if v.decision.BanBegan {
+		v.gate.zone.Reporter.Banned(v.observing, v.decision, &c.key, c.address)
+	}
+}
+
+// isFinalFor reports whether v's charge stays whatever a later visit decides, because
+// the request has reached its backend in between.
+func (v *visit) isFinalFor(later *visit) bool {
+	return v.answered || later.pastBackend && !v.pastBackend
+}
+
+// covers reports whether a later visit to the same zone and key has nothing to add.
+func (v *visit) covers(later *visit) bool {
+	switch {
+	case v.answered:
+		return true
+	case v.isFinalFor(later):
+		return later.cost <= v.cost || v.gate.zone.LateCosts
+	}
+	return later.cost <= v.cost && later.plan.limits.Equal(v.plan.limits) && later.observing == v.observing
+}
+
+// makeWayFor gives the charge back, so that a later visit can take the whole. A
+// final charge stays, and it returns how much of the whole that has paid.
+func (v *visit) makeWayFor(later *visit) (paid int64) {
+	v.replaced = true
+	switch {
+	case v.isFinalFor(later) && v.decision.Outcome == limiter.Allowed:
+		return v.cost
+	case v.hold != nil:
+		v.hold.Settle(0)
+	}
+	return 0
+}
+
+// rank orders visits by how much they say about what became of the request.
+func (v *visit) rank() int {
+	switch verdict := v.verdict(); {
+	case verdict == telemetry.Refused:
+		return 3
+	case verdict == telemetry.WouldRefuse:
+		return 2
+	case !v.observing:
+		return 1
+	}
+	return 0
+}
+
+func (v *visit) tighterThan(other *visit) bool {
+	if v.decision.Windows() == 0 || other.decision.Windows() == 0 {
+		return v.decision.Windows() > 0
+	}
+	return limiter.Tighter(v.decision.Tightest(), other.decision.Tightest())
+}

@@ -1,0 +1,64 @@
+package httplimit
+
+import (
+	"bufio"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+)
+
+// statusClientGone is what Caddy writes in place of a status when the client has left.
+const statusClientGone = 499
+
+// statusOf returns the status of a response that its handlers did not write.
+func statusOf(err error) int {
+	if err == nil {
+		return http.StatusOK
+	}
+	if failure, ok := errors.AsType[caddyhttp.HandlerError](err); ok && failure.StatusCode != 0 {
+		return failure.StatusCode
+	}
+	return http.StatusInternalServerError
+}
+
+// watcher calls headersLeaving in whichever way a response begins.
+type watcher struct {
+	caddyhttp.ResponseWriterWrapper
+	exchange *exchange
+	visit    *visit
+	request  *http.Request
+	client   *client // set if settling may begin a ban, which is logged
+}
+
+func (w *watcher) WriteHeader(status int) {
+	if status >= http.StatusOK || status == http.StatusSwitchingProtocols {
+		w.headersLeaving(status)
+	}
+	w.ResponseWriter.WriteHeader(status)
+}
+
+func (w *watcher) Write(data []byte) (int, error) {
+	w.headersLeaving(http.StatusOK)
+	return w.ResponseWriter.Write(data)
+}
+
+func (w *watcher) ReadFrom(r io.Reader) (int64, error) {
+	w.headersLeaving(http.StatusOK)
+	return w.ResponseWriterWrapper.ReadFrom(r)
+}
+
+// FlushError is the method that http.ResponseController flushes through.
+func (w *watcher) FlushError() error {
+	w.headersLeaving(http.StatusOK)
+	return http.NewResponseController(w.ResponseWriter).Flush()
+}
+
+// Hijack counts as a response, since a handler that takes the connection may keep it
+// for hours, and its charge must not stay open for that long.
+func (w *watcher) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	w.headersLeaving(http.StatusSwitchingProtocols)
+	return http.NewResponseController(w.ResponseWriter).Hijack()
+}

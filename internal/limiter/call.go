@@ -1,0 +1,69 @@
+package limiter
+
+import (
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
+)
+
+// call is one operation on a store, and its result.
+type call struct {
+	op     store.Op
+	result store.Result
+	shared bool // it goes to the shared store, and not to this node's memory
+}
+
+// A result's readings cannot live on the stack, so calls are reused.
+var spareCalls = sync.Pool{New: func() any { return new(call) }}
+
+func newCall(op store.Op, shared bool) *call {
+	c := spareCalls.Get().(*call)
+	*c = call{op: op, shared: shared, result: store.Result{Readings: c.result.Readings[:0]}}
+	return c
+}
+
+func (c *call) free() { spareCalls.Put(c) }
+
+// newTake returns the call that decides r, and charges amount if it fits.
+func (l *Limiter) newTake(r Request, amount int64) *call {
+	c := newCall(store.Op{Kind: store.Take, Key: r.Key, Limits: r.Limits, Cost: r.need(), Amount: amount}, l.Shared != nil)
+	if l.Count == CountAttempts {
+		c.op.Kind = store.Attempt
+	}
+	if l.Settles() && !l.NoReserve {
+		c.op.Holding = &store.Holding{Limits: holdLimits(r.Limits, c.shared)}
+	}
+	return c
+}
+
+// decision returns the result's numbers as they are.
+func (c *call) decision(outcome Outcome) Decision {
+	return newDecision(outcome, c.op.Limits, c.status).withBan(c.result.BannedUntil, c.result.Clock)
+}
+
+func (c *call) status(i int) algorithms.Status { return c.result.Status(&c.op, i) }
+
+func (l *Limiter) do(c *call) error {
+	if !c.shared {
+		return l.local.Do(&c.op, &c.result)
+	}
+	began := time.Now()
+	err := l.Shared.Do(&c.op, &c.result)
+	if !errors.Is(err, shared.ErrDown) {
+		l.observer.StoreAnswered(time.Since(began), err)
+	}
+	return err
+}
+
+// change runs an operation that may make a remembered refusal of its key untrue.
+func (l *Limiter) change(c *call) error {
+	err := l.do(c)
+	if c.shared {
+		l.state.refusals.changed(&c.op, err == nil)
+	}
+	return err
+}

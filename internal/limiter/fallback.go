@@ -1,0 +1,46 @@
+package limiter
+
+import (
+	"errors"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
+)
+
+// ask runs a take, and does what on_error says if the shared store fails. Where no
+// store has given a result, it returns the decision that stands in for one.
+func (l *Limiter) ask(c *call) (standIn Decision) {
+	err := l.do(c)
+	if err == nil {
+		return Decision{}
+	}
+	l.observer.FellBack()
+	switch {
+	case l.OnError == OnErrorDeny:
+		return Decision{Outcome: Unavailable}
+	case l.OnError == OnErrorAllow && !errors.Is(err, shared.ErrBusy):
+		return Decision{Outcome: Unchecked}
+	}
+	return l.fallBack(c)
+}
+
+// fallBack runs a take on this node's own count, unless the store's last refusal still holds.
+func (l *Limiter) fallBack(c *call) (standIn Decision) {
+	upheld := l.state.refusals.uphold(&c.op, l.state.clock())
+	c.shared = false
+	switch {
+	case upheld.Outcome == Undecided:
+		if c.op.Holding != nil {
+			c.op.Holding = &store.Holding{Limits: holdLimits(c.op.Limits, false)}
+		}
+		_ = l.do(c) // memory never fails
+	case l.Count == CountAttempts && !upheld.Banned():
+		// The attempt counts, and may push the wait further than the store did.
+		c.op.Holding = nil
+		_ = l.do(c)
+		if c.decision(Refused).Wait() >= upheld.Wait() {
+			return Decision{}
+		}
+	}
+	return upheld
+}

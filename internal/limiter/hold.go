@@ -1,0 +1,175 @@
+package limiter
+
+import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+
+// Hold is a request's charge while it is open. It can be adjusted any number of
+// times, and is closed once: after that its methods do nothing. It is not safe for
+// concurrent use.
+//
+// Each method that returns a Decision tells how the key stands afterwards. That is
+// Undecided if the store was not asked, or failed. A correction that fails is not
+// tried again, since it may have been made.
+type Hold struct {
+	limiter *Limiter
+	request Request
+	shared  bool // the shared store took the charge, not this node's memory
+	closed  bool
+
+	charges []charge // oldest first
+	one     [1]charge
+
+	// Other requests learn that the charge is open from one of these, or not at all.
+	mark *mark
+	tab  *tabEntry
+}
+
+// charge is an amount, and where the store put it.
+type charge struct {
+	amount  int64
+	receipt store.Receipt
+}
+
+// newHold takes over what a take has charged. It returns nil if that can never change.
+func (l *Limiter) newHold(r Request, c *call, charged int64, watch *tabWatch) *Hold {
+	if !l.Settles() && !r.Refundable {
+		return nil
+	}
+	h := &Hold{limiter: l, request: r, shared: c.shared}
+	h.charges = h.one[:0]
+	if charged > 0 {
+		h.charges = append(h.charges, charge{charged, *c.result.Receipt()})
+	}
+	if l.Settles() {
+		h.mark = l.newMark(c, charged)
+	} else if watch != nil && charged > 0 {
+		h.tab = watch.add(c)
+	}
+	return h
+}
+
+// Cost returns the cost that the request was taken with.
+func (h *Hold) Cost() int64 { return h.request.Cost }
+
+// Awaited reports whether other requests are judged by this charge's being open, so
+// that it should be closed as early as can be.
+func (h *Hold) Awaited() bool { return !h.closed && (h.mark != nil || h.tab != nil) }
+
+// charged returns what the request has been charged so far.
+func (h *Hold) charged() (sum int64) {
+	for _, c := range h.charges {
+		sum += c.amount
+	}
+	return sum
+}
+
+// Adjust corrects the charge to cost, even past the limit, and leaves it open.
+func (h *Hold) Adjust(cost int64) Decision {
+	if h.closed || cost == h.charged() {
+		return Decision{}
+	}
+	c := h.correct(cost, cost)
+	if c == nil {
+		return Decision{}
+	}
+	defer c.free()
+	return c.decision(Allowed)
+}
+
+// Close lets the charge stand.
+func (h *Hold) Close() { h.Settle(h.charged()) }
+
+// Settle corrects the charge to the request's true cost, and closes it.
+func (h *Hold) Settle(cost int64) Decision { return h.close(cost, false) }
+
+// SettleMatch is Settle for a request whose status the zone counts. It begins a ban
+// if settled usage is then at the limit. Of several requests, the last to settle sees that.
+func (h *Hold) SettleMatch(cost int64) Decision { return h.close(cost, h.limiter.Ban > 0) }
+
+func (h *Hold) close(cost int64, mayBan bool) Decision {
+	if h.closed {
+		return Decision{}
+	}
+	h.closed = true
+	defer h.tellOthers()
+	if cost == h.charged() && !mayBan && !h.mark.set() {
+		return Decision{}
+	}
+
+	l := h.limiter
+	c := h.correct(cost, 0)
+	if c == nil {
+		return Decision{}
+	}
+	defer c.free()
+	if mayBan && c.result.BannedUntil == 0 && c.decision(Refused).Wait() > 0 {
+		open := c.openCharges()
+		if d := c.refusal(open); d.Outcome == Refused {
+			return h.rememberBan(c, l.ban(c, d, open))
+		}
+	}
+	return h.rememberBan(c, c.decision(Refused))
+}
+
+// rememberBan has the fallback know of a ban that a request met as it settled. It
+// returns d as that request's own decision, which was to allow it.
+func (h *Hold) rememberBan(c *call, d Decision) Decision {
+	if l := h.limiter; h.shared && d.Banned() {
+		l.remember(c, d, l.state.refusals.memo(c.op.Key, l.state.clock()), false)
+	}
+	return d.withOutcome(Allowed)
+}
+
+// tellOthers comes after any refund and ban, so that those who are told find them.
+func (h *Hold) tellOthers() {
+	if h.tab != nil {
+		h.tab.close(h.charged())
+	}
+	if l := h.limiter; l.Count == CountStatus && !l.NoReserve {
+		l.state.queue.wakeFirst(h.request.Key)
+	}
+}
+
+// correct brings the charge to cost, in the store that took it, and leaves open of
+// it marked. It returns its last call, or nil if that failed.
+func (h *Hold) correct(cost, open int64) *call {
+	for {
+		c := newCall(h.nextCorrection(cost), h.shared)
+		last := h.charged() == cost
+		var err error
+		if last && h.mark != nil {
+			err = h.mark.changeWith(c, open)
+		} else {
+			err = h.limiter.change(c)
+		}
+		if c.op.Amount > 0 && err == nil {
+			h.charges[len(h.charges)-1].receipt = *c.result.Receipt()
+		}
+		if last && err == nil {
+			return c
+		}
+		c.free()
+		if last {
+			return nil
+		}
+	}
+}
+
+// nextCorrection returns the next operation on the way to cost, and counts it as
+// made. Extra cost is a new charge. A refund goes to the newest one.
+func (h *Hold) nextCorrection(cost int64) store.Op {
+	op := store.Op{Kind: store.Settle, Key: h.request.Key, Limits: h.request.Limits, Cost: 1, Amount: cost - h.charged()}
+	switch {
+	case op.Amount == 0:
+		op.Kind = store.Take
+	case op.Amount > 0:
+		h.charges = append(h.charges, charge{amount: op.Amount})
+	default:
+		newest := &h.charges[len(h.charges)-1]
+		op.Amount, op.Receipt = max(op.Amount, -newest.amount), new(newest.receipt)
+		newest.amount += op.Amount
+		if newest.amount == 0 {
+			h.charges = h.charges[:len(h.charges)-1]
+		}
+	}
+	return op
+}

@@ -1,0 +1,124 @@
+package limiter
+
+import (
+	"sync"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
+)
+
+// keepsTabs reports whether this node keeps track of the charges that a later zone may
+// give back. Only a ban needs that. A mark in the store would cost each request a
+// second call, so only the zones that settle have those.
+func (l *Limiter) keepsTabs() bool { return l.Ban > 0 && l.Count != CountAttempts && !l.Settles() }
+
+// tabs has a tab for each key with a request that is being decided, or whose charge is open.
+type tabs struct {
+	mu    sync.Mutex
+	byKey map[store.Key]*tab
+}
+
+type tab struct {
+	users    int
+	open     ledger.Ledger // the open charges, by the store's clock
+	returned int64         // the sum of all that has been given back
+}
+
+// use needs the lock, as leave does.
+func (ts *tabs) use(key store.Key) *tab {
+	t := ts.byKey[key]
+	if t == nil {
+		if ts.byKey == nil {
+			ts.byKey = map[store.Key]*tab{}
+		}
+		t = new(tab)
+		ts.byKey[key] = t
+	}
+	t.users++
+	return t
+}
+
+func (ts *tabs) leave(key store.Key, t *tab) {
+	t.users--
+	if t.users == 0 {
+		delete(ts.byKey, key)
+	}
+}
+
+// tabWatch follows a key's tab while one take is with the store. The tab cannot be
+// read in one step with the store, so what happens meanwhile has to be allowed for.
+type tabWatch struct {
+	*State
+	key      store.Key
+	tab      *tab
+	returned int64 // before the take
+	place    *place
+}
+
+func (s *State) watchTab(key store.Key) *tabWatch {
+	w := &tabWatch{State: s, key: key}
+	w.place, _ = s.queue.join(key, 0)
+	s.tabs.mu.Lock()
+	defer s.tabs.mu.Unlock()
+	w.tab = s.tabs.use(key)
+	w.returned = w.tab.returned
+	return w
+}
+
+func (w *tabWatch) end() {
+	if w.place != nil {
+		w.place.leave(0)
+	}
+	w.tabs.mu.Lock()
+	defer w.tabs.mu.Unlock()
+	w.tabs.leave(w.key, w.tab)
+}
+
+// openCharges returns all that a refused take may have seen of open charges.
+func (w *tabWatch) openCharges(c *call) (open openCharges) {
+	// The store may have run takes before this one that are not on the tab yet. From
+	// the back of the line, the front is reached once they have all come back.
+	w.place.leave(0)
+	w.place = nil
+	last, _ := w.queue.join(w.key, 0)
+	last.awaitFront()
+	last.leave(0)
+
+	w.tabs.mu.Lock()
+	defer w.tabs.mu.Unlock()
+	var onTab store.Result
+	limits := c.op.Limits
+	w.tab.open.Apply(&store.Op{Kind: store.Take, Limits: limits}, c.result.Now, &onTab)
+	for i, window := range limits.Windows {
+		// What was given back meanwhile may have been there still when the store looked.
+		open[i] = limits.Algorithm.Used(window, onTab.Readings[i].Reading, onTab.Now) + w.tab.returned - w.returned
+	}
+	return open
+}
+
+// tabEntry is one charge on a tab.
+type tabEntry struct {
+	tabs   *tabs
+	tab    *tab
+	refund store.Op // takes it off the tab
+}
+
+// add puts an admitted take's charge on the tab.
+func (w *tabWatch) add(c *call) *tabEntry {
+	w.tabs.mu.Lock()
+	defer w.tabs.mu.Unlock()
+	var added store.Result
+	op := store.Op{Kind: store.Settle, Key: w.key, Limits: c.op.Limits, Amount: c.op.Amount}
+	w.tab.open.Apply(&op, c.result.Now, &added)
+	op.Amount, op.Receipt = -op.Amount, added.Receipt()
+	return &tabEntry{tabs: &w.tabs, tab: w.tabs.use(w.key), refund: op}
+}
+
+// close takes the charge off the tab, once the store has been left with kept of it.
+func (e *tabEntry) close(kept int64) {
+	e.tabs.mu.Lock()
+	defer e.tabs.mu.Unlock()
+	e.tab.open.Apply(&e.refund, 0, new(store.Result)) // at the time of the tab's last change
+	e.tab.returned += max(0, -e.refund.Amount-kept)
+	e.tabs.leave(e.refund.Key, e.tab)
+}
