@@ -42,6 +42,7 @@ import (
 //		cost           <n | placeholder>
 //		cost_header    <response header>
 //		count          passed | attempts | status <code | 4xx>...
+//		reserve        on | off
 //		ban            <duration>
 //		mode           enforce | observe | <placeholder>
 //
@@ -101,6 +102,7 @@ func (h *Handler) grammar(p *setting.Parser) setting.Grammar {
 		"cost":           setting.Text(&h.Cost),
 		"cost_header":    setting.Text(&h.CostHeader),
 		"count":          h.readCount,
+		"reserve":        setting.Switch(&h.Reserve),
 		"ban":            setting.Duration(&h.Ban),
 		"mode":           setting.Word(&h.Mode),
 		"headers":        setting.Words(&h.Headers),

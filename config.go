@@ -99,8 +99,15 @@ type Handler struct {
 	// The statuses that count. One digit is a class: 4 is any 4xx.
 	CountStatus []int `json:"count_status,omitempty"`
 
+	// With `count_status`, whether a request is charged before its status is known,
+	// which keeps parallel guesses within the limit. If false, good requests are never
+	// delayed and hanging up costs nothing, but bad requests that are already under
+	// way can overshoot the limit. Default: true.
+	Reserve *bool `json:"reserve,omitempty"`
+
 	// How long a key stays refused once it goes over, at the least. When counting
 	// by status, a ban starts when a counted status leaves the key at its limit.
+	// Charges that may yet be given back start none.
 	Ban Duration `json:"ban,omitempty"`
 
 	// `observe` decides, counts and reports, but passes every request and sends

@@ -167,6 +167,11 @@ func (h *Handler) resolveCounting(c *setting.Checker, r *httplimit.Rules) {
 		}
 	}
 
+	if h.Reserve != nil && r.Count != limiter.CountStatus {
+		c.Failf("reserve", "it has no effect unless the zone counts by status; add that, as in count status 404, or remove it")
+	}
+	r.NoReserve = h.Reserve != nil && !*h.Reserve
+
 	r.Ban = c.Millis("ban", string(h.Ban), 0)
 	if strings.Contains(h.Mode, "{") {
 		r.ModeBy = c.Placeholder("mode", h.Mode)
@@ -258,6 +263,7 @@ func (d *definition) terms() []term {
 		shown("exempt", d.Exempt),
 		shown("cost_header", fmt.Sprintf("%q", d.CostHeader)),
 		shown("count", fmt.Sprint(d.Count, d.Statuses)),
+		shown("reserve", map[bool]string{false: "on", true: "off"}[d.NoReserve]),
 		shown("ban", rate.FormatDuration(d.Ban)),
 		shown("mode", d.ModeText()),
 		shown("memory", d.MaxBytes),

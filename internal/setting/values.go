@@ -86,6 +86,18 @@ func Flag(to *bool) Reader {
 	}
 }
 
+// Switch reads on or off.
+func Switch(to **bool) Reader {
+	return Value(func(text string) error {
+		on, known := map[string]bool{"on": true, "off": false}[strings.ToLower(text)]
+		if !known {
+			return fmt.Errorf("%q is unknown; use on or off", text)
+		}
+		*to = &on
+		return nil
+	})
+}
+
 // Number reads a whole number.
 func Number(to **int64) Reader {
 	return Value(func(text string) error {
