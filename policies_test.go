@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -89,15 +88,19 @@ func TestCountingByStatus(t *testing.T) {
 			f.expect("429", "/", login("ada", "right")...)
 		},
 		"parallel good requests all pass, and three bad ones reach the backend": func(f *fixture, algorithm string) {
-			var reached atomic.Int64
-			f.load(guard(algorithm, "ban 1h") + f.backend(func(w http.ResponseWriter, r *http.Request) {
-				reached.Add(1)
-				time.Sleep(2 * time.Millisecond) // makes the requests overlap
-				obedient(w, r)
-			}))
-			equal(f, "good requests", f.parallel(30, "/")(), map[int]int{200: 30})
-			equal(f, "bad requests", f.parallel(30, "/?status=401")(), map[int]int{401: 3, 429: 27})
-			equal(f, "requests at the backend", reached.Load(), 33)
+			b := f.slowBackend()
+			f.load(guard(algorithm, "ban 1h") + b.proxy)
+			overlapping := func(target string, admitted int) map[int]int {
+				wait := f.parallel(30, target)
+				f.awaitWaiters("login", 27)
+				for range admitted {
+					b.next().release()
+				}
+				return wait()
+			}
+			equal(f, "good requests", overlapping("/?hold", 30), map[int]int{200: 30})
+			equal(f, "bad requests", overlapping("/?hold&status=401", 3), map[int]int{401: 3, 429: 27})
+			equal(f, "requests at the backend", b.reached.Load(), 33)
 			f.expect("429", "/").has("Retry-After", "3600")
 		},
 		"a class matches, written or returned": func(f *fixture, algorithm string) {

@@ -22,11 +22,17 @@ type node struct {
 	limits      *store.Limits
 	refundable  bool
 	calls, busy atomic.Int64
+	stalled     atomic.Pointer[chan struct{}] // answers wait for it
 }
 
 func (n *node) StoreAnswered(_ time.Duration, err error) {
-	if n.calls.Add(1); errors.Is(err, shared.ErrBusy) {
+	stalled := n.stalled.Load()
+	n.calls.Add(1)
+	if errors.Is(err, shared.ErrBusy) {
 		n.busy.Add(1)
+	}
+	if stalled != nil {
+		<-*stalled
 	}
 }
 

@@ -38,7 +38,6 @@ func (o *outage) withLimit(limit int64) *store.Limits {
 }
 
 func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
-	const hour = 3_600_000
 	for name, c := range map[string]struct {
 		Policy
 		story func(o *outage)

@@ -1,0 +1,184 @@
+package limiter
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+)
+
+// waitingRoom is a zone in memory that counts by status, on synctest's clock.
+type waitingRoom struct {
+	*testing.T
+	*node
+	began time.Time
+
+	mu       sync.Mutex
+	events   []string
+	admitted map[string]ticket
+}
+
+func inWaitingRoom(t *testing.T, limit, size int64, test func(w *waitingRoom)) {
+	synctest.Test(t, func(t *testing.T) {
+		n := nodeOn(t, Policy{Count: CountStatus, Ban: hour}, func() int64 { return time.Now().UnixMilli() }, nil)
+		n.limits.Windows, n.limits.MaxEntries = per(limit, size), 1000
+		w := &waitingRoom{T: t, node: n, began: time.Now(), admitted: map[string]ticket{}}
+		test(w)
+		if len(n.state.queue.lines) != 0 || n.Waiting() != 0 {
+			t.Error("a line outlived its requests")
+		}
+	})
+}
+
+// arrive starts a request, and returns when it has been answered or waits.
+func (w *waitingRoom) arrive(name string, cost int64) (hangUp func()) {
+	ctx, hangUp := context.WithCancel(w.Context())
+	go func() {
+		t := w.ask(ctx, Request{Key: store.Key{1}, Cost: cost})
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.admitted[name] = t
+		outcome := map[Outcome]string{Allowed: "passes", Crowded: "is crowded out", Refused: "is refused"}[t.Outcome]
+		w.events = append(w.events, fmt.Sprint(name, " ", outcome, " at ", time.Since(w.began)))
+	}()
+	synctest.Wait()
+	return hangUp
+}
+
+// expect checks all that has happened since it was last called, in any order.
+func (w *waitingRoom) expect(want ...string) {
+	w.Helper()
+	synctest.Wait()
+	slices.Sort(w.events)
+	if !slices.Equal(w.events, want) {
+		w.Errorf("got %q; want %q", w.events, want)
+	}
+	w.events = nil
+}
+
+func TestALineIsServedInOrder(t *testing.T) {
+	inWaitingRoom(t, 3, hour, func(w *waitingRoom) {
+		w.arrive("a", 1)
+		w.arrive("b", 1)
+		w.arrive("large", 2)
+		w.arrive("small", 1) // it would fit, but came later
+		w.arrive("endless", 4)
+		w.expect("a passes at 0s", "b passes at 0s", "endless is refused at 0s")
+
+		time.Sleep(time.Second)
+		w.admitted["a"].Settle(0)
+		w.expect("large passes at 1s")
+		w.arrive("last", 1)
+		w.admitted["b"].Settle(0)
+		w.expect("small passes at 1s")
+		w.admitted["large"].Settle(0)
+		w.expect("last passes at 1s")
+	})
+}
+
+func TestAWaiterThatLeavesMakesWay(t *testing.T) {
+	inWaitingRoom(t, 2, hour, func(w *waitingRoom) {
+		w.arrive("a", 1)
+		hangUp := w.arrive("large", 2)
+		w.arrive("small", 1)
+		w.expect("a passes at 0s")
+		hangUp()
+		w.expect("large is crowded out at 0s", "small passes at 0s")
+	})
+}
+
+func TestEachWaiterHasTenSeconds(t *testing.T) {
+	inWaitingRoom(t, 1, hour, func(w *waitingRoom) {
+		w.arrive("a", 1)
+		w.arrive("b", 1)
+		time.Sleep(3 * time.Second)
+		w.arrive("c", 1)
+		time.Sleep(time.Minute)
+		w.expect("a passes at 0s", "b is crowded out at 10s", "c is crowded out at 13s")
+		expect(w.T, w.admitted["c"], Crowded, 1000)
+	})
+}
+
+func TestAWaiterPassesWhenAnOpenChargeLeavesTheWindow(t *testing.T) {
+	inWaitingRoom(t, 1, 2500, func(w *waitingRoom) {
+		w.arrive("a", 1)
+		w.arrive("b", 1)
+		w.arrive("c", 1)
+		time.Sleep(time.Minute)
+		w.expect("a passes at 0s", "b passes at 2.5s", "c passes at 5s")
+	})
+}
+
+func TestABanEndsEveryWait(t *testing.T) {
+	inWaitingRoom(t, 1, 60_000, func(w *waitingRoom) {
+		for _, name := range []string{"a", "b", "c"} {
+			w.arrive(name, 1)
+		}
+		w.admitted["a"].SettleMatch(1)
+		w.expect("a passes at 0s", "b is refused at 0s", "c is refused at 0s")
+		expect(w.T, w.admitted["c"], Refused, hour)
+	})
+}
+
+func TestWaitersAreBoundedAndAllServed(t *testing.T) {
+	inWaitingRoom(t, 2, 60_000, func(w *waitingRoom) {
+		first, second := w.take(1), w.take(1)
+		var waiting sync.WaitGroup
+		for range maxWaiters {
+			waiting.Go(func() {
+				t := w.take(1)
+				expect(w.T, t, Allowed, 0)
+				t.Settle(0)
+			})
+		}
+		synctest.Wait()
+		expect(w.T, w.take(1), Crowded, crowdedWait)
+
+		first.Settle(0)
+		waiting.Wait()
+		second.Close()
+		if waited := time.Since(w.began); waited != 0 {
+			w.Errorf("it took %s", waited)
+		}
+	})
+}
+
+func TestLeavingWakesTheWaitersThatFit(t *testing.T) {
+	var q queue
+	var places []*place
+	for _, cost := range []int64{1, 2, 1, 3, 1} {
+		p, _ := q.join(store.Key{1}, cost)
+		p.stay(maxWaiters)
+		places = append(places, p)
+	}
+	places[0].leave(5)
+	var woken []int
+	for _, p := range places[1:] {
+		woken = append(woken, len(p.turn))
+	}
+	if _, owed := q.join(store.Key{1}, 1); fmt.Sprint(woken, owed) != "[1 1 0 0] 7" {
+		t.Errorf("got %v woken and %d owed", woken, owed)
+	}
+}
+
+func TestAWaiterThatGivesUpIsNotRemembered(t *testing.T) {
+	server, clock := testserver.StartRedis(t), newClock()
+	a, b := newNode(t, Policy{Count: CountStatus}, clock, server, time.Minute), newNode(t, Policy{}, clock, server, time.Minute)
+	defer a.take(1).Close()
+	defer a.take(1).Close()
+	gone, hangUp := context.WithCancel(t.Context())
+	hangUp()
+	expect(t, a.ask(gone, Request{Key: store.Key{1}, Cost: 1}), Crowded, crowdedWait)
+	if err := b.Reset(store.Key{1}, b.limits); err != nil {
+		t.Fatal(err)
+	}
+	again := a.take(1)
+	expect(t, again, Allowed, 0)
+	again.Close()
+}
