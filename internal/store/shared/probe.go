@@ -25,6 +25,12 @@ const (
 	probeWindow = 1000
 )
 
+// probeClock times the pauses between probes, and outages.
+type probeClock struct {
+	now   func() time.Time
+	after func(time.Duration) <-chan time.Time
+}
+
 // inquire is an inquiry's goroutine.
 func (s *Store) inquire(shard string, q *inquiry) {
 	for round := 0; ; round++ {
@@ -54,7 +60,7 @@ func (s *Store) pause(d time.Duration) bool {
 	select {
 	case <-s.closing:
 		return false
-	case <-time.After(d):
+	case <-s.probeClock.after(d):
 		return true
 	}
 }
@@ -62,7 +68,7 @@ func (s *Store) pause(d time.Duration) bool {
 // examine probes the suspects. If one fails twice in a row, it is down, together
 // with every other zone that fails the second time. It returns the outage, if any.
 func (s *Store) examine(shard string, q *inquiry, suspects map[Keyspace]suspect, earlier *outage) *outage {
-	began := time.Now()
+	began := s.probeClock.now()
 	zones := slices.SortedFunc(maps.Keys(suspects), byName)
 	key := suspects[zones[0]].key
 
@@ -146,7 +152,7 @@ func (s *Store) recheck(shard string, q *inquiry, o *outage, round int) {
 		}
 	}
 	s.setOutage(shard, q, nil, nil)
-	s.audience.tell(func(w Watcher) { w.Up(shard, time.Since(o.began)) })
+	s.audience.tell(func(w Watcher) { w.Up(shard, s.probeClock.now().Sub(o.began)) })
 }
 
 // probeAll probes the zones together, and returns the errors of those that fail.

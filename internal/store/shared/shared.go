@@ -57,6 +57,7 @@ type Store struct {
 	open       func(advise func(message string)) Backend
 	errTimeout error
 	audience   audience
+	probeClock probeClock
 	closing    chan struct{}
 	sessions   sync.WaitGroup
 
@@ -74,6 +75,7 @@ func New(o Options, open func(advise func(message string)) Backend) *Store {
 		Options:    o,
 		open:       open,
 		errTimeout: fmt.Errorf("no answer within the timeout of %s", o.Timeout),
+		probeClock: probeClock{time.Now, time.After},
 		closing:    make(chan struct{}),
 		health:     newHealth(),
 	}
