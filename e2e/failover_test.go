@@ -158,28 +158,49 @@ func TestCountingFollowsASentinelFailover(t *testing.T) {
 	})
 }
 
+// slotMove is a Cluster slot on its way from one master to the next.
+type slotMove struct {
+	t            *testing.T
+	from, to     *testserver.Redis
+	slot, target string
+}
+
+// beginSlotMove picks the slot of a key that matches the pattern.
+func beginSlotMove(t *testing.T, nodes []*testserver.Redis, pattern string) *slotMove {
+	m := &slotMove{t: t}
+	for i, node := range nodes {
+		keys := slices.DeleteFunc(node.Client.Keys(t.Context(), pattern).Val(), func(key string) bool { return strings.Contains(key, ".probe") })
+		if len(keys) > 0 {
+			m.from, m.to, m.slot = node, nodes[(i+1)%len(nodes)], node.Do("cluster", "keyslot", keys[0])
+		}
+	}
+	m.target = m.to.Do("cluster", "myid")
+	m.to.Do("cluster", "setslot", m.slot, "importing", m.from.Do("cluster", "myid"))
+	m.from.Do("cluster", "setslot", m.slot, "migrating", m.target)
+	return m
+}
+
+func (m *slotMove) keys() {
+	number, _ := strconv.Atoi(m.slot)
+	for _, key := range m.from.Client.ClusterGetKeysInSlot(m.t.Context(), number, 1000).Val() {
+		m.from.Do("migrate", "127.0.0.1", m.to.Port, key, 0, 10_000)
+	}
+}
+
+func (m *slotMove) finish() {
+	m.to.Do("cluster", "setslot", m.slot, "node", m.target)
+	m.from.Do("cluster", "setslot", m.slot, "node", m.target)
+}
+
 func TestASlotMigrationGoesUnnoticedAndKeepsCounts(t *testing.T) {
 	t.Parallel()
 	nodes := testserver.StartCluster(t, 0)
 	expectUnnoticed(t, underLoad(t, redisServer(nodes...).block(patient), func(n *node) {
 		n.expect("/local", []int{200})
-		var from, to *testserver.Redis
-		var key string
-		for i, node := range nodes {
-			if keys := node.Client.Keys(t.Context(), "srl:v1:local:*").Val(); len(keys) > 0 {
-				from, to, key = node, nodes[(i+1)%3], keys[0]
-			}
-		}
-		slot, target := from.Do("cluster", "keyslot", key), to.Do("cluster", "myid")
-		to.Do("cluster", "setslot", slot, "importing", from.Do("cluster", "myid"))
-		from.Do("cluster", "setslot", slot, "migrating", target)
-		number, _ := strconv.Atoi(slot)
-		for _, key := range from.Client.ClusterGetKeysInSlot(t.Context(), number, 1000).Val() {
-			from.Do("migrate", "127.0.0.1", to.Port, key, 0, 10_000)
-		}
+		move := beginSlotMove(t, nodes, "srl:v1:local:*")
+		move.keys()
 		n.expect("/local", []int{200}) // by way of ASK
-		to.Do("cluster", "setslot", slot, "node", target)
-		from.Do("cluster", "setslot", slot, "node", target)
+		move.finish()
 		n.expect("/local", []int{429}) // by way of MOVED
 	}))
 }

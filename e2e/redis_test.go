@@ -124,7 +124,8 @@ func TestTheDocumentedRightsAreEnough(t *testing.T) {
 			n := expectCounting(t, block)
 
 			// A long log is written in place, with other commands.
-			n.reload(zoneAt("long", "1000/1h", "on_error deny", block))
+			n.reload(zoneAt("long", "1000/1h", "on_error deny", block) + zoneAt("held", "1/1h", "count status 200", "ban 1h", "on_error deny", block))
+			n.expect("/held", []int{200, 429})
 			for range 200 {
 				n.expect("/long", []int{200})
 				time.Sleep(time.Millisecond) // makes each request an entry of its own

@@ -70,9 +70,13 @@ func (s *server) behindRelay(t *testing.T) *testserver.Relay {
 }
 
 var servers = map[string]func(t *testing.T) *server{
-	"memory":   func(*testing.T) *server { return &server{dump: func() string { return "" }} },
-	"redis":    func(t *testing.T) *server { return redisServer(testserver.StartRedis(t)) },
-	"cluster":  func(t *testing.T) *server { return redisServer(testserver.StartCluster(t, 0)...) },
+	"memory":  func(*testing.T) *server { return &server{dump: func() string { return "" }} },
+	"redis":   func(t *testing.T) *server { return redisServer(testserver.StartRedis(t)) },
+	"cluster": func(t *testing.T) *server { return redisServer(testserver.StartCluster(t, 0)...) },
+	"sharded": func(t *testing.T) *server {
+		proxy := testserver.StartShardingProxy(t, testserver.StartRedis(t), testserver.StartRedis(t))
+		return &server{address: proxy, line: func(address string) string { return "redis " + address + " {\nsharded" }}
+	},
 	"postgres": func(t *testing.T) *server { return postgresServer(testserver.StartPostgres(t)) },
 }
 
