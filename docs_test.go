@@ -59,6 +59,11 @@ var recipes = map[string]func(f *fixture){
 		f.expect("401*5 429", "/login?status=401").has("Retry-After", "900")
 		f.expect("200", "/")
 	},
+	"Ban scanners": func(f *fixture) {
+		f.expect("200*50", "/")
+		f.expect("404*20 429", "/wp-admin?status=404").has("Retry-After", "3600")
+		f.expect("200", "/", "from", "192.0.2.2")
+	},
 	"API plans through map": func(f *fixture) {
 		f.expect("200*60 429", "/", "X-Api-Key", "unknown")
 		f.expect("200*50 429", "/", "X-Api-Key", "key-of-a-customer").has("RateLimit", `"api_1s";r=0;t=1`)
