@@ -14,6 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
@@ -47,9 +48,9 @@ func (f *fixture) slowBackend() *slowBackend {
 	return b
 }
 
-// asAuth returns a forward_auth that asks the backend.
-func (b *slowBackend) asAuth() string {
-	return "forward_auth " + strings.TrimSpace(strings.TrimPrefix(b.proxy, "reverse_proxy ")) + " {\nuri /?{query}\n}\n"
+// slowAuth returns a forward_auth that asks the backend of a proxy directive.
+func slowAuth(proxy string) string {
+	return "forward_auth " + strings.TrimSpace(strings.TrimPrefix(proxy, "reverse_proxy ")) + " {\nuri /?{query}\n}\n"
 }
 
 func (b *slowBackend) next() arrival {
@@ -94,8 +95,8 @@ func (f *fixture) awaitWaiters(zone string, want int) {
 	})
 }
 
-// standing checks what the store holds of the usual client, as "used" or "used, banned for d".
-func (f *fixture) standing(zone, want string) {
+// inspect reads what the store holds of the usual client.
+func (f *fixture) inspect(zone string) limiter.Decision {
 	f.Helper()
 	z := f.zone(zone)
 	k, mistake := z.Key.FromAddress("192.0.2.1")
@@ -103,8 +104,20 @@ func (f *fixture) standing(zone, want string) {
 	if err := errors.Join(mistake, err); err != nil {
 		f.Fatal(err)
 	}
-	got := fmt.Sprint(d.Status(d.Windows() - 1).Used)
-	if d.Banned() {
+	return d
+}
+
+// used returns that client's usage of the zone's longest window.
+func (f *fixture) used(zone string) int64 {
+	d := f.inspect(zone)
+	return d.Status(d.Windows() - 1).Used
+}
+
+// standing checks it, as "used" or "used, banned for d".
+func (f *fixture) standing(zone, want string) {
+	f.Helper()
+	got := fmt.Sprint(f.used(zone))
+	if d := f.inspect(zone); d.Banned() {
 		got += fmt.Sprint(", banned for ", time.Duration(d.BanLeft)*time.Millisecond)
 	}
 	equal(f, "the standing in "+zone, got, want)
@@ -139,9 +152,12 @@ func TestLateCostsAreOpenCharges(t *testing.T) {
 			b := f.slowBackend()
 			f.load(tokens("3000/1d", algorithm, "ban 5s", "count attempts") + b.proxy)
 			finish := b.hold(3, "/?hold&cost=1")
-			f.expect("429", "/").has("Retry-After", "1")
+			f.expect("429*5", "/").has("Retry-After", "1")
 			finish()
-			f.standing("tokens", "1003")
+			f.standing("tokens", "3")
+			f.expect("200 429", "/?cost=2500")
+			equal(f, "bans", f.metric("bans_total"), 1)
+			equal(f, "used, with the attempt that was over", f.used("tokens"), 3503)
 		},
 		"they stay open over a reload": func(f *fixture, algorithm string) {
 			b := f.slowBackend()
@@ -193,7 +209,7 @@ func TestChargesThatALaterZoneMayGiveBack(t *testing.T) {
 	everyStore(t, bothAlgorithms(map[string]func(*fixture, string){
 		"bring no ban": func(f *fixture, algorithm string) {
 			auth := f.slowBackend()
-			f.load("route {\n" + first(algorithm) + auth.asAuth() + zoneOf("second", "0/1d", "status 403") + "}")
+			f.load("route {\n" + first(algorithm) + slowAuth(auth.proxy) + zoneOf("second", "0/1d", "status 403") + "}")
 			finish := auth.hold(2, "/?hold")
 			f.expect("429", "/").has("Retry-After", "1")
 			equal(f, "the slow requests", finish(), map[int]int{403: 2})
@@ -216,9 +232,9 @@ func TestChargesThatALaterZoneMayGiveBack(t *testing.T) {
 			equal(f, "bans", f.metric("bans_total"), 1)
 			finish()
 		},
-		"or, if its matcher passes it by, once the response begins": func(f *fixture, algorithm string) {
+		"or, if there is no telling whether it will be met, once the response begins": func(f *fixture, algorithm string) {
 			b := f.slowBackend()
-			f.load("route {\n" + first(algorithm) + zoneOf("second", "/other 9/1d") + b.proxy + "}")
+			f.load("route {\n" + first(algorithm) + "@keyed header X-Key *\n" + zoneOf("second", "@keyed 9/1d") + b.proxy + "}")
 			finish := b.hold(2, "/?hold")
 			f.expect("429", "/").has("Retry-After", "1")
 			finish()
@@ -229,7 +245,7 @@ func TestChargesThatALaterZoneMayGiveBack(t *testing.T) {
 }
 
 func TestOnlyAZoneThatCanFollowKeepsAChargeOpen(t *testing.T) {
-	first, second := zoneOf("first", "1/1d", "ban 5s"), zoneOf("second", "/other 9/1d")
+	first, second := zoneOf("first", "1/1d", "ban 5s"), zoneOf("second", "9/1d")
 	for name, c := range map[string]struct {
 		sites   func(f *fixture, proxy string) string
 		follows bool
@@ -241,7 +257,7 @@ func TestOnlyAZoneThatCanFollowKeepsAChargeOpen(t *testing.T) {
 		"one in another handle": {func(f *fixture, proxy string) string {
 			return f.site("", "handle / {\n"+first+proxy+"}\nhandle {\n"+second+"}")
 		}, false},
-		"one before it": {func(f *fixture, proxy string) string { return f.site("", second+first+proxy) }, false},
+		"one before it": {func(f *fixture, proxy string) string { return f.site("", "route {\n"+second+first+proxy+"}") }, false},
 		"one in the error routes": {func(f *fixture, proxy string) string {
 			return f.site("", first+proxy+"handle_errors {\n"+second+"}")
 		}, false},
@@ -249,16 +265,28 @@ func TestOnlyAZoneThatCanFollowKeepsAChargeOpen(t *testing.T) {
 			return f.site("", first+strings.TrimSpace(proxy)+" {\n@failed status 500\nhandle_response @failed {\n"+second+"}\n}")
 		}, false},
 		"one in a later handle": {func(f *fixture, proxy string) string {
+			return f.site("", first+"handle / {\nroute {\n"+slowAuth(proxy)+second+"}\n}")
+		}, true},
+		"one in a handle that does not match": {func(f *fixture, proxy string) string {
 			return f.site("", first+"handle /other {\n"+second+"}\n"+proxy)
+		}, false},
+		"one in a handle that another comes before": {func(f *fixture, proxy string) string {
+			return f.site("", first+"handle / {\n"+proxy+"}\nhandle {\n"+second+"}")
+		}, false},
+		"one whose matcher rules the request out": {func(f *fixture, proxy string) string {
+			return f.site("", "@writes not method GET HEAD\nroute {\n"+first+zoneOf("second", "@writes 9/1d")+proxy+"}")
+		}, false},
+		"one that a rewrite may lead to": {func(f *fixture, proxy string) string {
+			return f.site("", "route {\n"+first+slowAuth(proxy)+"rewrite / /other\n"+zoneOf("second", "/other 9/1d")+"}")
 		}, true},
 		"one after its handle": {func(f *fixture, proxy string) string {
-			return f.site("", "handle / {\n"+first+"}\nroute {\n"+second+proxy+"}")
+			return f.site("", "handle / {\n"+first+"}\nroute {\n"+slowAuth(proxy)+second+"}")
 		}, true},
 		"one in a named route": {func(f *fixture, proxy string) string {
-			return "&(x) {\n" + second + "}\n" + f.site("", first+"invoke x\n"+proxy)
+			return "&(x) {\n" + second + "}\n" + f.site("", first+slowAuth(proxy)+"invoke x")
 		}, true},
 		"one after its named route": {func(f *fixture, proxy string) string {
-			return "&(x) {\n" + first + "}\n" + f.site("", "route {\ninvoke x\n"+second+proxy+"}")
+			return "&(x) {\n" + first + "}\n" + f.site("", "route {\ninvoke x\n"+slowAuth(proxy)+second+"}")
 		}, true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -287,6 +315,12 @@ func (o *opaque) Provision(ctx caddy.Context) error { return o.Routes.Provision(
 
 func (o *opaque) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	return o.Routes.Compile(next).ServeHTTP(w, r)
+}
+
+func TestAChargeIsGivenBackThoughTheLaterZoneWasNotForeseen(t *testing.T) {
+	f := newFixture(t)
+	f.load("@named path /{vars.name}\nroute {\n" + zoneOf("first", "2/1d", "ban 1h") + "vars name x\n" + zoneOf("second", "@named 0/1d", "status 403") + "}")
+	f.expect("403*3", "/x")
 }
 
 func TestAZoneInAnotherModulesRoutesRefundsToo(t *testing.T) {
@@ -335,6 +369,15 @@ func TestARequestPastItsBackendKeepsItsCharges(t *testing.T) {
 			f.load(inResponse(b, zoneOf("wide", "9/1h", algorithm)+inner))
 			f.expect("200 403*3", "/")
 			f.standing("wide", "1")
+		},
+		"and does not wait for its own open charge": func(f *fixture, algorithm string) {
+			b := f.slowBackend()
+			api := func(cost string) string { return zoneOf("api", "5/1h", algorithm, "count status 200", "cost "+cost) }
+			f.load(api("1") + inResponse(b, api("3")))
+			if wait := f.expect("200 429", "/").Header().Get("Retry-After"); wait == "1" {
+				f.Error("it was crowded out")
+			}
+			f.standing("api", "4")
 		},
 		"the same zone there adds only what it costs more": func(f *fixture, algorithm string) {
 			b := f.slowBackend()

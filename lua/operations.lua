@@ -18,7 +18,7 @@ local function refund_all(operations)
   local owed -- by window, then by stamp
   for o = 1, #operations do
     local op = operations[o]
-    local returned = op.kind == SETTLE and op.amount <= 0 and -op.amount or op.kind == HOLD and op.cost > 0 and op.cost
+    local returned = op.kind == SETTLE and op.amount <= 0 and -op.amount or op.kind == MARKING and op.cost > 0 and op.cost
     if returned and has_receipt(op) then
       owed = owed or {}
       for _, rate in ipairs(op) do
@@ -61,7 +61,7 @@ end
 local function decide(op)
   if op.kind == SETTLE then
     return 0, op.amount > 0 and op.times * op.amount or 0
-  elseif op.kind == HOLD then
+  elseif op.kind == MARKING then
     return op.times, op.times * op.amount + op.admitted_amount
   elseif op.bans and banned_until > now then
     return 0, 0

@@ -9,12 +9,12 @@
 --              whether bans apply, number of rates,
 --              and for each rate: window size, limit, the receipt's stamp
 --
--- An operation of the kind HOLD belongs to the one before it, and acts on that key's
--- holds. It releases its cost, and holds its amount and whatever the other was admitted
--- for. The keys of holds come last in KEYS, in the order of the keys that have any.
+-- An operation of the kind MARKING belongs to the one before it, and acts on that key's
+-- marks. It releases its cost, and marks its amount and whatever the other was admitted
+-- for. The keys of marks come last in KEYS, in the order of the keys that have any.
 --
 -- Equal operations come as one, with their number in times. The reply is the
--- time, and then an element for each key: its results and then those of its holds, or
+-- time, and then an element for each key: its results and then those of its marks, or
 -- a list of one error. Keys past the end of the reply were left alone, and are to be sent again.
 --
 --   result     how many times it succeeded, generation, the key's time, end of the ban,
@@ -27,7 +27,7 @@ end
 
 local call, encode, decode = redis.call, struct.pack, struct.unpack
 
-local TAKE, ATTEMPT, SETTLE, BAN, HOLD = 0, 1, 2, 3, 5
+local TAKE, ATTEMPT, SETTLE, BAN, MARKING = 0, 1, 2, 3, 5
 local OPERATION, RATE = '<dddddddd', '<ddd'
 local RESULT_OF_ONE_RATE = '<dddddddd'
 local RESULT_BYTES, RATE_RESULT_BYTES = 32, 32

@@ -92,11 +92,20 @@ func (x *exchange) refundBefore(refuser *visit) {
 	}
 }
 
-// keepCharges closes those that were open only because a later zone might refuse.
-func (x *exchange) keepCharges() {
+// hasUnconfirmed reports whether any charge counts as open only because a later zone might refuse.
+func (x *exchange) hasUnconfirmed() bool {
 	for v := range x.visits {
-		if v.hold != nil && !v.gate.zone.Settles() {
-			v.hold.Close()
+		if v.hold != nil && v.hold.Unconfirmed() {
+			return true
+		}
+	}
+	return false
+}
+
+func (x *exchange) confirmCharges() {
+	for v := range x.visits {
+		if v.hold != nil {
+			v.hold.Confirm()
 		}
 	}
 }

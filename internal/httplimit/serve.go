@@ -21,10 +21,10 @@ import (
 func (g *Gate) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	x := exchangeOf(r, g.place.AccessLogs)
 
-	a, counted := g.identify(r)
+	c, counted := g.identify(r)
 	var v *visit
 	if counted {
-		v = g.decide(x, r, &a)
+		v = g.decide(x, r, &c)
 	}
 	if v != nil && v.verdict() == telemetry.Refused {
 		x.refundBefore(v)
@@ -32,8 +32,8 @@ func (g *Gate) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.
 		return g.refuse(w, r, v)
 	}
 
-	if !g.place.Followed() {
-		x.keepCharges()
+	if x.hasUnconfirmed() && !g.place.MayMeetAnother(r) {
+		x.confirmCharges()
 	}
 	if v == nil {
 		return next.ServeHTTP(w, r)
@@ -41,7 +41,7 @@ func (g *Gate) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.
 	if v.styles() != 0 {
 		x.writeFields(w.Header())
 	}
-	return g.pass(x, v, &a.client, w, r, next)
+	return g.pass(x, v, &c.client, w, r, next)
 }
 
 // client is whom a request counts against.
@@ -50,8 +50,8 @@ type client struct {
 	address netip.Addr
 }
 
-// application is what a request asks of a zone.
-type application struct {
+// claim is what a request asks of a zone.
+type claim struct {
 	client
 	plan      *plan
 	cost      int64
@@ -60,27 +60,27 @@ type application struct {
 }
 
 // identify reads the request. It returns false for one that passes uncounted.
-func (g *Gate) identify(r *http.Request) (a application, counted bool) {
+func (g *Gate) identify(r *http.Request) (c claim, counted bool) {
 	z, repl := g.zone, replacerOf(r)
-	a.address = key.ParseAddress(caddy.ToString(caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey)))
-	a.plan = z.planFor(repl)
-	if a.plan == nil || z.exempts(r, a.address) {
-		return a, false
+	c.address = key.ParseAddress(caddy.ToString(caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey)))
+	c.plan = z.planFor(repl)
+	if c.plan == nil || z.exempts(r, c.address) {
+		return c, false
 	}
 	var found key.Outcome
-	a.key, found = z.Key.Of(&key.Request{HTTP: r, ClientIP: a.address, Values: repl})
+	c.key, found = z.Key.Of(&key.Request{HTTP: r, ClientIP: c.address, Values: repl})
 	if found == key.Skipped {
-		return a, false
+		return c, false
 	}
-	a.cost, a.observing, a.keyless = g.cost(repl), z.observes(repl), found == key.Rejected
-	return a, true
+	c.cost, c.observing, c.keyless = g.cost(repl), z.observes(repl), found == key.Rejected
+	return c, true
 }
 
 // decide asks the limiter, and reports its answer. It returns nil for a request that
 // has passed this zone already and owes it no more.
-func (g *Gate) decide(x *exchange, r *http.Request, a *application) *visit {
+func (g *Gate) decide(x *exchange, r *http.Request, c *claim) *visit {
 	z := g.zone
-	v := visit{gate: g, plan: a.plan, key: a.key.Digest, cost: a.cost, observing: a.observing, pastBackend: g.isPastBackend(r)}
+	v := visit{gate: g, plan: c.plan, key: c.key.Digest, cost: c.cost, observing: c.observing, pastBackend: g.isPastBackend(r)}
 
 	// A request that passes a zone twice is charged its highest cost, once.
 	earlier, paid := x.find(z, v.key), int64(0)
@@ -96,23 +96,23 @@ func (g *Gate) decide(x *exchange, r *http.Request, a *application) *visit {
 	}
 
 	v.decision = limiter.Decision{Outcome: limiter.Keyless}
-	if !a.keyless {
+	if !c.keyless {
 		v.decision, v.hold = z.Limiter.Take(r.Context(), limiter.Request{
-			Key: v.key, Limits: v.plan.limits, Cost: v.cost - paid, Observing: v.observing, Refundable: z.refundable(),
+			Key: v.key, Limits: v.plan.limits, Cost: v.cost - paid, Paid: paid, Observing: v.observing, Refundable: z.refundable(),
 		})
 	}
 	v.retryAfter = g.options.retryAfter(v.decision)
 
 	if earlier == nil || earlier.verdict() != v.verdict() {
-		z.Reporter.Decided(v.verdict(), v.decision, &a.key, a.address)
+		z.Reporter.Decided(v.verdict(), v.decision, &c.key, c.address)
 	}
-	v.reportBan(&a.client)
+	v.reportBan(&c.client)
 	return x.add(v)
 }
 
 // pass hands the request to the next handler, and watches the response if the charge
 // or the fields depend on it.
-func (g *Gate) pass(x *exchange, v *visit, c *client, w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+func (g *Gate) pass(x *exchange, v *visit, who *client, w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	defer v.responseEnded()
 	if !v.needsWatching() {
 		return next.ServeHTTP(w, r)
@@ -120,7 +120,7 @@ func (g *Gate) pass(x *exchange, v *visit, c *client, w http.ResponseWriter, r *
 
 	watched := &watcher{ResponseWriterWrapper: caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, exchange: x, visit: v, request: r}
 	if g.zone.Settles() {
-		watched.client = new(*c)
+		watched.client = new(*who)
 	}
 	err := next.ServeHTTP(watched, r)
 	watched.headersLeaving(statusOf(err))

@@ -44,9 +44,9 @@ func (v *visit) styles() headers.Styles {
 }
 
 // needsWatching reports whether anything is to be done when the headers leave: a charge
-// that others wait on is to be closed, or a single-valued field kept from an upstream's.
+// that others see as open is to be closed, or a single-valued field kept from an upstream's.
 func (v *visit) needsWatching() bool {
-	return v.hold != nil && v.hold.Awaited() || v.styles()&^headers.Draft10 != 0
+	return v.hold != nil && (v.gate.zone.Settles() || v.hold.Unconfirmed()) || v.styles()&^headers.Draft10 != 0
 }
 
 // update takes the decision that a correction gave, and reports whether there is one.

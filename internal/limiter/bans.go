@@ -7,10 +7,13 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// ban bans a key that d refuses, for the zone's duration or until its settled usage
-// has room, if that is later. If the store fails, the refusal stands without a ban.
+// ban bans a key that d refuses, for the zone's duration or for the wait that its
+// settled usage gives, if that is longer. If the store fails, the refusal stands without a ban.
 func (l *Limiter) ban(refused *call, d Decision, open openCharges) Decision {
 	if l.Ban == 0 || d.Banned() || d.Wait() == algorithms.Never {
+		return d
+	}
+	if refused.shared && l.Settles() && l.state.outages.marksInDoubt(l.state.clock()) {
 		return d
 	}
 	wait := d.Wait()

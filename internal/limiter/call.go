@@ -29,13 +29,10 @@ func newCall(op store.Op, shared bool) *call {
 func (c *call) free() { spareCalls.Put(c) }
 
 // newTake returns the call that decides r, and charges amount if it fits.
-func (l *Limiter) newTake(r Request, amount int64) *call {
-	c := newCall(store.Op{Kind: store.Take, Key: r.Key, Limits: r.Limits, Cost: r.need(), Amount: amount}, l.Shared != nil)
-	if l.Count == CountAttempts {
-		c.op.Kind = store.Attempt
-	}
+func (l *Limiter) newTake(kind store.Kind, r Request, amount int64) *call {
+	c := newCall(store.Op{Kind: kind, Key: r.Key, Limits: r.Limits, Cost: r.need(), Amount: amount}, l.Shared != nil)
 	if l.Settles() && !l.NoReserve {
-		c.op.Holding = &store.Holding{Limits: holdLimits(r.Limits, c.shared)}
+		c.op.Marking = &store.Marking{Limits: markLimits(r.Limits, c.shared)}
 	}
 	return c
 }
@@ -53,6 +50,7 @@ func (l *Limiter) do(c *call) error {
 	}
 	began := time.Now()
 	err := l.Shared.Do(&c.op, &c.result)
+	l.state.outages.note(err, l.state.clock)
 	if !errors.Is(err, shared.ErrDown) {
 		l.observer.StoreAnswered(time.Since(began), err)
 	}

@@ -30,13 +30,13 @@ func (l *Limiter) fallBack(c *call) (standIn Decision) {
 	c.shared = false
 	switch {
 	case upheld.Outcome == Undecided:
-		if c.op.Holding != nil {
-			c.op.Holding = &store.Holding{Limits: holdLimits(c.op.Limits, false)}
+		if c.op.Marking != nil {
+			c.op.Marking = &store.Marking{Limits: markLimits(c.op.Limits, false)}
 		}
 		_ = l.do(c) // memory never fails
-	case l.Count == CountAttempts && !upheld.Banned():
+	case c.op.Kind == store.Attempt && !upheld.Banned():
 		// The attempt counts, and may push the wait further than the store did.
-		c.op.Holding = nil
+		c.op.Marking = nil
 		_ = l.do(c)
 		if c.decision(Refused).Wait() >= upheld.Wait() {
 			return Decision{}

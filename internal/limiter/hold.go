@@ -50,9 +50,17 @@ func (l *Limiter) newHold(r Request, c *call, charged int64, watch *tabWatch) *H
 // Cost returns the cost that the request was taken with.
 func (h *Hold) Cost() int64 { return h.request.Cost }
 
-// Awaited reports whether other requests are judged by this charge's being open, so
-// that it should be closed as early as can be.
-func (h *Hold) Awaited() bool { return !h.closed && (h.mark != nil || h.tab != nil) }
+// Unconfirmed reports whether other requests see the charge as open only because a
+// later zone may give it back.
+func (h *Hold) Unconfirmed() bool { return h.tab != nil }
+
+// Confirm has them see such a charge as settled. It can still be corrected.
+func (h *Hold) Confirm() {
+	if h.tab != nil {
+		h.tab.close(h.charged())
+		h.tab = nil
+	}
+}
 
 // charged returns what the request has been charged so far.
 func (h *Hold) charged() (sum int64) {
@@ -82,7 +90,7 @@ func (h *Hold) Close() { h.Settle(h.charged()) }
 func (h *Hold) Settle(cost int64) Decision { return h.close(cost, false) }
 
 // SettleMatch is Settle for a request whose status the zone counts. It begins a ban
-// if settled usage is then at the limit. Of several requests, the last to settle sees that.
+// if settled usage is then at the limit.
 func (h *Hold) SettleMatch(cost int64) Decision { return h.close(cost, h.limiter.Ban > 0) }
 
 func (h *Hold) close(cost int64, mayBan bool) Decision {
@@ -101,29 +109,23 @@ func (h *Hold) close(cost int64, mayBan bool) Decision {
 		return Decision{}
 	}
 	defer c.free()
-	if mayBan && c.result.BannedUntil == 0 && c.decision(Refused).Wait() > 0 {
+	d := c.decision(Allowed)
+	if mayBan && !d.Banned() && d.Wait() > 0 {
 		open := c.openCharges()
-		if d := c.refusal(open); d.Outcome == Refused {
-			return h.rememberBan(c, l.ban(c, d, open))
+		if next := c.refusal(open); next.Outcome == Refused {
+			d = l.ban(c, next, open).withOutcome(Allowed)
 		}
 	}
-	return h.rememberBan(c, c.decision(Refused))
-}
-
-// rememberBan has the fallback know of a ban that a request met as it settled. It
-// returns d as that request's own decision, which was to allow it.
-func (h *Hold) rememberBan(c *call, d Decision) Decision {
-	if l := h.limiter; h.shared && d.Banned() {
-		l.remember(c, d, l.state.refusals.memo(c.op.Key, l.state.clock()), false)
+	if h.shared && d.Banned() {
+		// The fallback is to refuse the key's next request, though this one has passed.
+		l.remember(c, d.withOutcome(Refused), l.state.refusals.memo(c.op.Key, l.state.clock()), false)
 	}
-	return d.withOutcome(Allowed)
+	return d
 }
 
 // tellOthers comes after any refund and ban, so that those who are told find them.
 func (h *Hold) tellOthers() {
-	if h.tab != nil {
-		h.tab.close(h.charged())
-	}
+	h.Confirm()
 	if l := h.limiter; l.Count == CountStatus && !l.NoReserve {
 		l.state.queue.wakeFirst(h.request.Key)
 	}

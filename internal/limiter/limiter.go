@@ -88,6 +88,9 @@ type Request struct {
 	// Cost is at most algorithms.MaxUsage. A cost of 0 is decided as 1.
 	Cost int64
 
+	// Paid is what the same request has been charged already, beside Cost.
+	Paid int64
+
 	// Observing requests are never kept waiting.
 	Observing bool
 
@@ -105,15 +108,28 @@ func (r Request) need() int64 { return max(r.Cost, 1) }
 func (l *Limiter) Take(ctx context.Context, r Request) (Decision, *Hold) {
 	switch {
 	case l.NoReserve:
-		return l.decide(r, 0)
+		return l.decide(store.Take, r, 0)
 	case l.Count == CountStatus && !r.Observing:
 		return l.takeInTurn(ctx, r)
+	case l.Count == CountAttempts:
+		return l.attempt(r)
 	}
-	return l.decide(r, r.Cost)
+	return l.decide(store.Take, r, r.Cost)
+}
+
+// attempt charges a request even if it is refused, but not if only open charges hold
+// it back. Otherwise they would turn each retry into settled usage.
+func (l *Limiter) attempt(r Request) (Decision, *Hold) {
+	if l.Settles() {
+		if d, h := l.decide(store.Take, r, r.Cost); d.Outcome != Refused || d.Banned() {
+			return d, h
+		}
+	}
+	return l.decide(store.Attempt, r, r.Cost)
 }
 
 // decide answers a request at once, and charges amount if it fits.
-func (l *Limiter) decide(r Request, amount int64) (Decision, *Hold) {
+func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (Decision, *Hold) {
 	var before memo
 	if l.Shared != nil {
 		var repeated Decision
@@ -124,11 +140,11 @@ func (l *Limiter) decide(r Request, amount int64) (Decision, *Hold) {
 	}
 	var watch *tabWatch
 	if r.Refundable && l.keepsTabs() {
-		watch = l.state.watchTab(r.Key)
+		watch = l.state.tabs.watch(r.Key)
 		defer watch.end()
 	}
 
-	c := l.newTake(r, amount)
+	c := l.newTake(kind, r, amount)
 	defer c.free()
 	if standIn := l.ask(c); standIn.Outcome != Undecided {
 		return standIn, nil
@@ -140,7 +156,7 @@ func (l *Limiter) decide(r Request, amount int64) (Decision, *Hold) {
 		return c.decision(Allowed), l.newHold(r, c, amount, watch)
 	}
 
-	open := c.openCharges()
+	open := c.openCharges().without(r.Paid)
 	if watch != nil {
 		open = watch.openCharges(c)
 	}
@@ -151,6 +167,8 @@ func (l *Limiter) decide(r Request, amount int64) (Decision, *Hold) {
 		return c.decision(Allowed), l.newHold(r, c, 0, nil)
 	case d.Outcome == Crowded:
 		return d, nil
+	case l.Count == CountAttempts && kind == store.Take && !d.Banned():
+		return d, nil // the attempt that follows has the last word
 	case l.Count != CountStatus:
 		d = l.ban(c, d, open)
 	}
@@ -181,7 +199,7 @@ func (l *Limiter) Reset(key store.Key, limits *store.Limits) error {
 		c := newCall(store.Op{Kind: store.Reset, Key: key, Limits: limits}, inShared)
 		defer c.free()
 		if l.Settles() {
-			c.op.Holding = &store.Holding{Limits: holdLimits(limits, inShared)}
+			c.op.Marking = &store.Marking{Limits: markLimits(limits, inShared)}
 		}
 		return l.change(c)
 	}

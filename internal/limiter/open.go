@@ -11,22 +11,32 @@ import (
 // in doubt it is too much, which can put a ban off but never brings one.
 type openCharges [store.MaxWindows]int64
 
-// openCharges returns what the store's holds say.
+// openCharges returns what the store's marks say.
 func (c *call) openCharges() (open openCharges) {
-	if c.op.Holding == nil {
+	if c.op.Marking == nil {
 		return open
 	}
-	limits, holds := c.op.Limits, c.result.Holds.Readings
+	limits, marks := c.op.Limits, c.result.Marks.Readings
 	for i, w := range limits.Windows {
-		switch mirror := slices.Index(c.op.Holding.Limits.Windows, w); {
-		case len(holds) == 0:
-			open[i] = algorithms.MaxUsage
-		case mirror >= 0 && (!c.shared || w.Size < holdLife):
-			open[i] = limits.Algorithm.Used(w, holds[mirror].Reading, c.result.Now)
-		default:
-			renewed := holds[len(holds)-1]
-			open[i] = renewed.Current + renewed.Previous
+		open[i] = algorithms.MaxUsage
+		if len(marks) == 0 {
+			continue
 		}
+		if mirror := slices.Index(c.op.Marking.Limits.Windows, w); mirror >= 0 {
+			open[i] = limits.Algorithm.Used(w, marks[mirror].Reading, c.result.Now)
+		}
+		if c.shared {
+			alive := marks[len(marks)-1]
+			open[i] = min(open[i], alive.Current+alive.Previous)
+		}
+	}
+	return open
+}
+
+// without leaves out a request's own open charge, since it cannot wait for itself.
+func (open openCharges) without(own int64) openCharges {
+	for i := range open {
+		open[i] = max(0, open[i]-own)
 	}
 	return open
 }
@@ -41,14 +51,9 @@ func (c *call) refusal(open openCharges) Decision {
 	if open == (openCharges{}) {
 		return c.decision(Refused)
 	}
-	// A refused attempt has been charged, but is not what puts itself over the limit.
-	beforeItself := open
 	outcome := Crowded
 	for i := range c.op.Limits.Windows {
-		if c.op.Kind == store.Attempt {
-			beforeItself[i] += c.op.Amount
-		}
-		if c.result.BannedUntil != 0 || c.overLimit(i, beforeItself) {
+		if c.result.BannedUntil != 0 || c.overLimit(i, open) {
 			outcome = Refused
 		}
 	}

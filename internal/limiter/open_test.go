@@ -2,6 +2,7 @@ package limiter
 
 import (
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -105,6 +106,13 @@ func (p pair) standing(used, banLeft int64) {
 	}
 }
 
+// awaitRenewal waits for one by node a that began at the present time.
+func (p pair) awaitRenewal() {
+	if calls := p.a.calls.Load(); p.shared {
+		await(p.T, "a renewal", func() bool { return p.a.calls.Load() > calls+1 })
+	}
+}
+
 func settleAll(tickets []ticket, cost int64) {
 	for _, t := range tickets {
 		t.Settle(cost)
@@ -163,11 +171,31 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 			p.spend(p.b, 1).SettleMatch(1)
 			p.standing(2, hour)
 		}},
+		"nor does one that has left a long window": {byStatus, append(per(2, 60_000), per(100, 24*hour)...), func(p pair) {
+			p.a.renewEvery = time.Millisecond
+			p.begin(p.a, 1, 1)
+			p.clock.Add(180_000)
+			p.awaitRenewal()
+			p.spend(p.b, 1).SettleMatch(1)
+			p.spend(p.b, 1).SettleMatch(1)
+			p.standing(2, hour)
+		}},
+		"every one of eight windows knows them": {lateCosts, slices.Concat(per(9, 1000), per(9, 2000), per(9, 3000), per(9, 4000),
+			per(9, 5000), per(9, markLife), per(9, 60_000), per(9, hour)), func(p pair) {
+			slow := p.begin(p.a, 1, 9)
+			expect(p.T, p.spend(p.b, 1), Crowded, 1000)
+			settleAll(slow, 9)
+			if d := p.spend(p.b, 1); !d.BanBegan {
+				p.Errorf("once it has settled: %+v", d.Decision)
+			}
+		}},
 		"a reset forgets them": {byStatus, per(1, 60_000), func(p pair) {
+			p.a.renewEvery = time.Millisecond
 			p.begin(p.a, 1, 1)
 			if err := p.b.Reset(store.Key{1}, p.b.limits); err != nil {
 				p.Fatal(err)
 			}
+			p.awaitRenewal()
 			p.spend(p.b, 1).SettleMatch(1)
 			p.standing(1, hour)
 		}},
@@ -192,7 +220,7 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 	})
 }
 
-func TestAHoldLastsAsLongAsItsNodeRenewsIt(t *testing.T) {
+func TestAMarkLastsAsLongAsItsNodeRenewsIt(t *testing.T) {
 	lateCosts := Policy{LateCosts: true}
 	outcome := func(p pair, want Outcome) {
 		p.Helper()
@@ -206,9 +234,7 @@ func TestAHoldLastsAsLongAsItsNodeRenewsIt(t *testing.T) {
 			slow := p.begin(p.a, 1, 1)[0]
 			for range 20 {
 				p.clock.Add(renewEvery.Milliseconds())
-				if calls := p.a.calls.Load(); p.shared {
-					await(p.T, "a renewal at this time", func() bool { return p.a.calls.Load() > calls+1 })
-				}
+				p.awaitRenewal()
 				outcome(p, Crowded)
 			}
 			slow.Close()
@@ -217,20 +243,10 @@ func TestAHoldLastsAsLongAsItsNodeRenewsIt(t *testing.T) {
 		"a dead node's charges count as settled within 30 s": {lateCosts, per(2, hour), func(p pair) {
 			p.a.renewEvery = time.Hour
 			p.begin(p.a, 1, 1)
-			p.clock.Add(holdLife - 1)
+			p.clock.Add(markLife - 1)
 			outcome(p, Crowded)
-			p.clock.Add(holdLife + 1)
+			p.clock.Add(markLife + 1)
 			outcome(p, map[bool]Outcome{true: Refused, false: Crowded}[p.shared]) // memory dies with its node
-		}},
-		"it ends when its charge has left every window": {lateCosts, per(2, 20_000), func(p pair) {
-			p.a.renewEvery = time.Millisecond
-			slow := p.begin(p.a, 1, 1)[0]
-			p.clock.Add(40_000)
-			if p.shared {
-				await(p.T, "the last renewal", func() bool { return !slow.mark.set() })
-			}
-			p.spend(p.b, 1).Close()
-			outcome(p, Refused)
 		}},
 	})
 }
@@ -281,7 +297,7 @@ func TestATakeInFlightStartsNoBan(t *testing.T) {
 		first.Settle(0)
 		second.Close()
 		resume()
-		if len(n.state.tabs.byKey)+len(n.state.queue.lines) != 0 {
+		if len(n.state.tabs.byKey)+len(n.state.tabs.takes.lines) != 0 {
 			t.Error("a tab or a line outlived its requests")
 		}
 	})
@@ -313,6 +329,34 @@ func TestTheFallbackKnowsOpenChargesToo(t *testing.T) {
 	slow.Settle(0)
 	if d := (<-waiter).SettleMatch(1); !d.BanBegan {
 		t.Errorf("after two failures: %+v", d)
+	}
+}
+
+func TestALongOutageLeavesOpenChargesOpen(t *testing.T) {
+	server, clock := testserver.StartRedis(t), newClock()
+	policy := Policy{LateCosts: true, Ban: hour, OnError: OnErrorDeny}
+	a, b := newNode(t, policy, clock, server, time.Minute), newNode(t, policy, clock, server, time.Minute)
+	a.renewEvery = time.Hour
+	first, second := a.take(1), a.take(1)
+	defer settleAll([]ticket{first, second}, 0)
+
+	server.Do("acl", "setuser", "default", "-evalsha", "-eval")
+	first.mark.renew()
+	await(t, "the outage", func() bool { return b.take(1).Outcome == Unavailable && !b.storeUp() })
+	b.take(1)
+	clock.Add(2 * markLife)
+	server.Do("acl", "setuser", "default", "+evalsha", "+eval")
+	await(t, "the store", func() bool { return a.storeUp() && b.storeUp() })
+
+	if d := b.take(1); d.Outcome != Refused || d.Banned() {
+		t.Errorf("before the marks are renewed: %+v", d.Decision)
+	}
+	clock.Add(remarkWithin)
+	first.mark.renew()
+	expect(t, b.take(1), Crowded, 1000)
+	first.Close()
+	if d := b.take(1); !d.BanBegan {
+		t.Errorf("once they count as settled: %+v", d.Decision)
 	}
 }
 
@@ -357,13 +401,13 @@ func TestStoreCallsOfARequest(t *testing.T) {
 }
 
 // Nodes of several releases read these keys, so their names and windows are a stored format.
-func TestTheKeyOfHoldsNeverChanges(t *testing.T) {
+func TestTheKeyOfMarksNeverChanges(t *testing.T) {
 	server := testserver.StartRedis(t)
 	n := newNode(t, Policy{Count: CountStatus}, newClock(), server, time.Minute)
-	n.limits.Windows = append(per(2, 1000), algorithms.Window{Limit: 2, Size: 15_000}, algorithms.Window{Limit: 2, Size: hour})
+	n.limits.Windows = append(per(2, 1000), algorithms.Window{Limit: 2, Size: markLife}, algorithms.Window{Limit: 2, Size: hour})
 	open := n.take(1)
-	got := fmt.Sprint(server.Do("keys", "*open*"), holdLimits(n.limits, true).Windows)
-	if want := "[srl:v1:z:.open:log:{AQAAAAAAAAAAAAAAAAAAAA}][{2 1000} {1000000000000 15000}]"; got != want {
+	got := fmt.Sprint(server.Do("keys", "*open*"), markLimits(n.limits, true).Windows)
+	if want := "[srl:v1:z:.open:log:{AQAAAAAAAAAAAAAAAAAAAA}][{2 1000} {2 3600000} {1000000000000 14999}]"; got != want {
 		t.Errorf("got %s; want %s", got, want)
 	}
 	open.Settle(0)

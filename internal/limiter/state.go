@@ -11,6 +11,7 @@ type State struct {
 	refusals refusals
 	queue    queue
 	tabs     tabs
+	outages  outages
 	stop     chan struct{}
 }
 

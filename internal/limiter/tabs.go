@@ -14,6 +14,8 @@ func (l *Limiter) keepsTabs() bool { return l.Ban > 0 && l.Count != CountAttempt
 
 // tabs has a tab for each key with a request that is being decided, or whose charge is open.
 type tabs struct {
+	takes queue // those that are with the store
+
 	mu    sync.Mutex
 	byKey map[store.Key]*tab
 }
@@ -48,19 +50,19 @@ func (ts *tabs) leave(key store.Key, t *tab) {
 // tabWatch follows a key's tab while one take is with the store. The tab cannot be
 // read in one step with the store, so what happens meanwhile has to be allowed for.
 type tabWatch struct {
-	*State
+	tabs     *tabs
 	key      store.Key
 	tab      *tab
 	returned int64 // before the take
 	place    *place
 }
 
-func (s *State) watchTab(key store.Key) *tabWatch {
-	w := &tabWatch{State: s, key: key}
-	w.place, _ = s.queue.join(key, 0)
-	s.tabs.mu.Lock()
-	defer s.tabs.mu.Unlock()
-	w.tab = s.tabs.use(key)
+func (ts *tabs) watch(key store.Key) *tabWatch {
+	w := &tabWatch{tabs: ts, key: key}
+	w.place, _ = ts.takes.join(key, 0)
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	w.tab = ts.use(key)
 	w.returned = w.tab.returned
 	return w
 }
@@ -80,7 +82,7 @@ func (w *tabWatch) openCharges(c *call) (open openCharges) {
 	// the back of the line, the front is reached once they have all come back.
 	w.place.leave(0)
 	w.place = nil
-	last, _ := w.queue.join(w.key, 0)
+	last, _ := w.tabs.takes.join(w.key, 0)
 	last.awaitFront()
 	last.leave(0)
 
@@ -111,7 +113,7 @@ func (w *tabWatch) add(c *call) *tabEntry {
 	op := store.Op{Kind: store.Settle, Key: w.key, Limits: c.op.Limits, Amount: c.op.Amount}
 	w.tab.open.Apply(&op, c.result.Now, &added)
 	op.Amount, op.Receipt = -op.Amount, added.Receipt()
-	return &tabEntry{tabs: &w.tabs, tab: w.tabs.use(w.key), refund: op}
+	return &tabEntry{tabs: w.tabs, tab: w.tabs.use(w.key), refund: op}
 }
 
 // close takes the charge off the tab, once the store has been left with kept of it.

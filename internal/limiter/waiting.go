@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 // A zone that counts by status charges first and refunds later, so parallel
@@ -40,7 +41,7 @@ func (l *Limiter) takeInTurn(ctx context.Context, r Request) (d Decision, h *Hol
 		if !place.await(ctx, min(pause, untilExpiry)) {
 			break
 		}
-		d, h = l.decide(r, r.Cost)
+		d, h = l.decide(store.Take, r, r.Cost)
 	}
 	return d, h
 }
@@ -48,7 +49,7 @@ func (l *Limiter) takeInTurn(ctx context.Context, r Request) (d Decision, h *Hol
 // takeBehind admits a request only if that leaves the room which waiters are owed.
 func (l *Limiter) takeBehind(r Request, owed int64) (Decision, *Hold) {
 	if owed > 0 {
-		look, _ := l.decide(r, 0) // a hold of nothing needs no closing
+		look, _ := l.decide(store.Take, r, 0) // a hold of nothing needs no closing
 		if look.Outcome != Allowed {
 			return look, nil
 		}
@@ -56,7 +57,7 @@ func (l *Limiter) takeBehind(r Request, owed int64) (Decision, *Hold) {
 			return crowdedOut(look, owed+r.need()), nil
 		}
 	}
-	return l.decide(r, r.Cost)
+	return l.decide(store.Take, r, r.Cost)
 }
 
 // crowdedOut turns an admission into the refusal of a request that needs more room.

@@ -10,6 +10,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/intercept"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 )
 
 // Survey knows where one config's limiters stand, and which can follow which. It
@@ -29,10 +30,11 @@ type Place struct {
 	// HasErrorRoutes reports whether a request's site has error routes.
 	HasErrorRoutes func(*http.Request) bool
 
-	survey            *Survey
-	handler           caddyhttp.MiddlewareHandler
-	reached, followed bool
-	responder         Responder
+	survey    *Survey
+	handler   caddyhttp.MiddlewareHandler
+	reached   bool
+	ahead     forecast // of another limiter
+	responder Responder
 }
 
 // Responder is a handler that runs routes on a response, as reverse_proxy does in
@@ -59,12 +61,16 @@ func (s *Survey) Locate(ctx caddy.Context, limiter caddyhttp.MiddlewareHandler) 
 	return p
 }
 
-// Followed reports whether a request may meet another limiter after this one, on its
-// way to the backend. It takes every matcher to match, so a no is certain.
+// Followed reports whether any request can meet another limiter after this one, on
+// its way to the backend. A no is certain.
 func (p *Place) Followed() bool {
 	p.survey.walked.Do(p.survey.walk)
-	return p.followed
+	return p.ahead != nil
 }
+
+// MayMeetAnother reports whether this request may. A no is nearly certain: another
+// module can change a request so that a later route matches after all.
+func (p *Place) MayMeetAnother(r *http.Request) bool { return p.Followed() && p.ahead(r) }
 
 // Responder returns the responder whose routes may lead here, or "" for none.
 func (p *Place) Responder() Responder {
@@ -74,77 +80,78 @@ func (p *Place) Responder() Responder {
 
 func (s *Survey) walk() {
 	for _, server := range s.servers {
-		w := walker{places: s.places, named: server.NamedRoutes, invoked: map[invocation]bool{}}
+		w := walker{places: s.places, named: server.NamedRoutes, invoking: map[string]bool{}}
 		w.routes(server.Routes, way{})
 		w.routes(errorRoutes(server.Errors), way{})
 	}
 	// Another module has routes of its own, so a limiter in them could follow any other.
 	if slices.ContainsFunc(s.places, func(p *Place) bool { return !p.reached }) {
 		for _, p := range s.places {
-			p.followed = true
+			p.ahead = always
 		}
 	}
 }
 
 // walker goes through one server's routes from the last to the first. Its methods
-// report whether they found a limiter.
+// return the forecast of a limiter inside what they walk.
 type walker struct {
-	places  []*Place
-	named   map[string]*caddyhttp.Route
-	invoked map[invocation]bool
+	places   []*Place
+	named    map[string]*caddyhttp.Route
+	invoking map[string]bool
 }
 
 // way is what is known of the surroundings of a route or handler.
 type way struct {
-	followed  bool // a limiter may come after it
+	ahead     forecast // of a limiter after it
 	responder Responder
 }
 
-type invocation struct {
-	name string
-	way
-}
-
-func (w *walker) routes(routes caddyhttp.RouteList, outer way) (found bool) {
-	later := map[string]bool{} // the groups of the later routes that have a limiter
-	for _, route := range slices.Backward(routes) {
-		// Of the routes in a group, such as a site's handle blocks, only one runs.
-		rivals := len(later)
-		if route.Group != "" && later[route.Group] {
-			rivals--
-		}
-		inner := outer
-		inner.followed = !route.Terminal && (outer.followed || rivals > 0)
-		for _, handler := range slices.Backward(route.Handlers) {
-			if w.handler(handler, inner) {
-				later[route.Group], inner.followed = true, true
+func (w *walker) routes(routes caddyhttp.RouteList, outer way) forecast {
+	// Of the routes in a group, such as a site's handle blocks, only one runs.
+	later := map[string]forecast{}
+	outside := func(group string) (f forecast) {
+		for other, inOther := range later {
+			if other != group || group == "" {
+				f = either(f, inOther)
 			}
 		}
+		return f
 	}
-	return len(later) > 0
+	for _, route := range slices.Backward(routes) {
+		var inside, after forecast
+		if !route.Terminal {
+			after = either(outside(route.Group), outer.ahead)
+		}
+		for _, handler := range slices.Backward(route.Handlers) {
+			inside = either(w.handler(handler, way{either(inside, after), outer.responder}), inside)
+		}
+		later[route.Group] = behind(&route, inside, later[route.Group])
+	}
+	return outside("")
 }
 
-func (w *walker) handler(handler caddyhttp.MiddlewareHandler, outer way) (found bool) {
+func (w *walker) handler(handler caddyhttp.MiddlewareHandler, outer way) forecast {
 	switch h := handler.(type) {
 	case *caddyhttp.Subroute:
-		inErrors := w.routes(errorRoutes(h.Errors), outer)
-		return w.routes(h.Routes, outer) || inErrors
+		return either(w.routes(h.Routes, outer), w.routes(errorRoutes(h.Errors), outer))
 	case *caddyhttp.Invoke:
-		return w.invoke(invocation{h.Name, outer})
+		return w.invoke(h.Name, outer)
 	case *reverseproxy.Handler:
-		w.responses(h.HandleResponse, way{outer.followed, ReverseProxy})
-		return false
+		w.responses(h.HandleResponse, way{outer.ahead, ReverseProxy})
 	case *intercept.Intercept:
-		w.responses(h.HandleResponse, way{false, Intercept})
-		return false
+		w.responses(h.HandleResponse, way{nil, Intercept})
+	case *rewrite.Rewrite:
+		if outer.ahead != nil {
+			return always // the matchers after it will see another request
+		}
 	}
 	i := slices.IndexFunc(w.places, func(p *Place) bool { return p.handler == handler })
 	if i < 0 {
-		return false
+		return nil
 	}
 	p := w.places[i]
-	p.reached, p.followed, p.responder = true, p.followed || outer.followed, cmp.Or(p.responder, outer.responder)
-	return true
+	p.reached, p.ahead, p.responder = true, either(p.ahead, outer.ahead), cmp.Or(p.responder, outer.responder)
+	return always
 }
 
 // responses are past the backend, so their limiters follow none that is before it.
@@ -154,12 +161,15 @@ func (w *walker) responses(handlers []caddyhttp.ResponseHandler, inner way) {
 	}
 }
 
-func (w *walker) invoke(call invocation) (found bool) {
-	found, seen := w.invoked[call]
-	if route := w.named[call.name]; !seen && route != nil {
-		w.invoked[call] = true // what a route that invokes itself is taken to find
-		found = w.routes(caddyhttp.RouteList{*route}, call.way)
-		w.invoked[call] = found
+func (w *walker) invoke(name string, outer way) forecast {
+	route := w.named[name]
+	switch {
+	case route == nil:
+		return nil
+	case w.invoking[name]:
+		return always // it invokes itself, and may come to a limiter again
 	}
-	return found
+	w.invoking[name] = true
+	defer delete(w.invoking, name)
+	return w.routes(caddyhttp.RouteList{*route}, outer)
 }

@@ -84,14 +84,14 @@ type Op struct {
 	Amount  int64
 	Receipt *Receipt
 
-	// Holding is nil if the operation leaves the key's holds alone.
-	Holding *Holding
+	// Marking is nil if the operation leaves the key's marks alone.
+	Marking *Marking
 }
 
 // Receipt says where a charge went.
 type Receipt struct {
 	Generation uint32
-	Stamps     [MaxWindows]int64
+	Stamps     [MaxWindows + 1]int64 // marks may have one more window
 }
 
 // Result is the state of a key after an operation.
@@ -113,8 +113,8 @@ type Result struct {
 	// Readings has one element for each window. Its capacity is reused.
 	Readings []Reading
 
-	// Holds are set if the operation had a Holding.
-	Holds Holds
+	// Marks are set if the operation had a Marking.
+	Marks Marks
 }
 
 // Reading is the usage of one window. FitEntry is 0 when the result is OK.
@@ -149,5 +149,5 @@ func (r *Result) Status(op *Op, i int) algorithms.Status {
 func (r *Result) Set(other *Result) {
 	readings := append(r.Readings[:0], other.Readings...)
 	*r = *other
-	r.Readings, r.Holds.Readings = readings, slices.Clone(other.Holds.Readings)
+	r.Readings, r.Marks.Readings = readings, slices.Clone(other.Marks.Readings)
 }

@@ -80,8 +80,8 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 	// Read under the lock, or a sweep could drop what still counts at this time.
 	clock := t.clock()
 	grew = t.applyToRecord(s, hash, op, clock, result)
-	if op.Holding != nil {
-		s.applyHolding(op, clock, result)
+	if op.Marking != nil {
+		s.applyMarking(op, clock, result)
 	}
 	return grew
 }

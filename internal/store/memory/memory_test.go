@@ -22,8 +22,8 @@ func TestConformance(t *testing.T) {
 			var dump []byte
 			for i := range table.shards {
 				if strings.HasSuffix(zone, ".open") {
-					for _, holds := range table.shards[i].holds {
-						dump = holds.Encode(dump)
+					for _, marks := range table.shards[i].marks {
+						dump = marks.Encode(dump)
 					}
 					continue
 				}

@@ -16,9 +16,9 @@ type shard struct {
 	records int
 	ticks   uint64 // counts visits, to order records by recency
 
-	// holds are never evicted, or open charges would look settled. There are no
+	// marks are never evicted, or open charges would look settled. There are no
 	// more of them than requests under way, each of which releases its own.
-	holds map[store.Key]*ledger.Ledger
+	marks map[store.Key]*ledger.Ledger
 
 	_ uint64 // keeps each lock on its own cache line
 }
@@ -55,19 +55,19 @@ func (s *shard) find(hash uint64, key store.Key) **record {
 	return nil
 }
 
-func (s *shard) applyHolding(op *store.Op, clock int64, result *store.Result) {
-	holds := s.holds[op.Key]
-	if holds == nil {
-		holds = new(ledger.Ledger)
+func (s *shard) applyMarking(op *store.Op, clock int64, result *store.Result) {
+	marks := s.marks[op.Key]
+	if marks == nil {
+		marks = new(ledger.Ledger)
 	}
-	holds.ApplyHolding(op, clock, result)
+	marks.ApplyMarking(op, clock, result)
 	switch {
-	case holds.Empty():
-		delete(s.holds, op.Key)
-	case s.holds == nil:
-		s.holds = map[store.Key]*ledger.Ledger{op.Key: holds}
+	case marks.Empty():
+		delete(s.marks, op.Key)
+	case s.marks == nil:
+		s.marks = map[store.Key]*ledger.Ledger{op.Key: marks}
 	default:
-		s.holds[op.Key] = holds
+		s.marks[op.Key] = marks
 	}
 }
 

@@ -35,22 +35,22 @@ func (rs rows) add(limits *store.Limits, key store.Key) *row {
 type group struct {
 	calls []*shared.Call
 	usage *row
-	holds *row // nil if no call has a Holding
+	marks *row // nil if no call has a Marking
 }
 
 func (rs rows) groupOf(calls []*shared.Call) group {
 	op := &calls[0].Op
 	g := group{calls: calls, usage: rs.add(op.Limits, op.Key)}
-	if limits := shared.HoldLimits(calls); limits != nil {
-		g.holds = rs.add(limits, op.Key)
+	if limits := shared.MarkLimits(calls); limits != nil {
+		g.marks = rs.add(limits, op.Key)
 	}
 	return g
 }
 
 // err is what keeps the group's calls from running.
 func (g group) err() error {
-	if g.usage.err == nil && g.holds != nil {
-		return g.holds.err
+	if g.usage.err == nil && g.marks != nil {
+		return g.marks.err
 	}
 	return g.usage.err
 }
@@ -66,16 +66,16 @@ type changes struct {
 
 func (g group) apply(clock int64) {
 	g.usage.decode(slices.ContainsFunc(g.calls, func(c *shared.Call) bool { return c.Op.Kind == store.Reset }))
-	if g.holds != nil {
-		g.holds.decode(slices.ContainsFunc(g.calls, func(c *shared.Call) bool { return c.Op.Kind == store.Reset && c.Op.Holding != nil }))
+	if g.marks != nil {
+		g.marks.decode(slices.ContainsFunc(g.calls, func(c *shared.Call) bool { return c.Op.Kind == store.Reset && c.Op.Marking != nil }))
 	}
 	if g.err() != nil {
 		return
 	}
 	for _, call := range g.calls {
 		g.usage.changed = g.usage.ledger.Apply(&call.Op, clock, &call.Result) || g.usage.changed
-		if call.Op.Holding != nil {
-			g.holds.changed = g.holds.ledger.ApplyHolding(&call.Op, clock, &call.Result) || g.holds.changed
+		if call.Op.Marking != nil {
+			g.marks.changed = g.marks.ledger.ApplyMarking(&call.Op, clock, &call.Result) || g.marks.changed
 		}
 	}
 }

@@ -57,10 +57,10 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	return commands
 }
 
-// renewalsFirst keeps any call from seeing a hold released and not yet renewed,
+// renewalsFirst keeps any call from seeing a mark released and not yet renewed,
 // since a script makes all of a key's releases before anything else.
 func renewalsFirst(a, b *shared.Call) int {
-	renews := func(c *shared.Call) int64 { return flag(c.Op.Holding != nil && c.Op.Holding.Renew > 0) }
+	renews := func(c *shared.Call) int64 { return flag(c.Op.Marking != nil && c.Op.Marking.Renew > 0) }
 	return cmp.Compare(renews(b), renews(a))
 }
 
@@ -68,7 +68,7 @@ func renewalsFirst(a, b *shared.Call) int {
 func fitting(group []*shared.Call) (calls, work int) {
 	for run := range runs(group) {
 		windows := len(run[0].Op.Limits.Windows)
-		if h := run[0].Op.Holding; h != nil {
+		if h := run[0].Op.Marking; h != nil {
 			windows += len(h.Limits.Windows)
 		}
 		if work+windows > maxScriptWork {
@@ -79,14 +79,14 @@ func fitting(group []*shared.Call) (calls, work int) {
 	return calls, work
 }
 
-// keyNames returns the names of the keys, and after them those of their holds. A
-// proxy that routes by the first name thus keeps a key and its holds together.
+// keyNames returns the names of the keys, and after them those of their marks. A
+// proxy that routes by the first name thus keeps a key and its marks together.
 func (b *backend) keyNames(keys [][]*shared.Call) []any {
 	names := make([]any, len(keys))
 	for k, calls := range keys {
 		op := &calls[0].Op
 		names[k] = b.keyName(op.Limits, op.Key)
-		if limits := shared.HoldLimits(calls); limits != nil {
+		if limits := shared.MarkLimits(calls); limits != nil {
 			names = append(names, b.keyName(limits, op.Key))
 		}
 	}

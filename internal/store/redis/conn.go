@@ -80,11 +80,11 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 	case goredis.HasErrorPrefix(err, "CROSSSLOT") && len(cmd.keys) > 1:
 		c.oneKeyAScript.Store(true)
 		return c.pack(slices.Concat(cmd.keys...))
-	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.HoldLimits(cmd.keys[0]) != nil:
+	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.MarkLimits(cmd.keys[0]) != nil:
 		// While a slot moves, a Cluster runs nothing on two of its keys. The count matters more.
 		calls := slices.Concat(cmd.keys...)
 		for _, call := range calls {
-			call.Op.Holding = nil
+			call.Op.Marking = nil
 		}
 		return c.pack(calls)
 	default:

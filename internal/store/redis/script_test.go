@@ -141,26 +141,26 @@ func TestBatchesOfRefundsAndTakesAgreeWithTheLedger(t *testing.T) {
 	}
 }
 
-func TestARenewalInABatchHidesNoHold(t *testing.T) {
+func TestARenewalInABatchHidesNoMark(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	for _, algorithm := range []algorithms.Algorithm{algorithms.Log, algorithms.Counter} {
-		holdLimits := take(algorithm, 1, 1, minute).Op.Limits
-		holdLimits.Zone += ":.open"
-		call := func(amount int64, holding store.Holding) *shared.Call {
+		markLimits := take(algorithm, 1, 1, minute).Op.Limits
+		markLimits.Zone += ":.open"
+		call := func(amount int64, marking store.Marking) *shared.Call {
 			c := take(algorithm, 1, 3, hour)
-			holding.Limits = holdLimits
-			c.Op.Amount, c.Op.Holding = amount, &holding
+			marking.Limits = markLimits
+			c.Op.Amount, c.Op.Marking = amount, &marking
 			return c
 		}
-		first := call(1, store.Holding{})
+		first := call(1, store.Marking{})
 		f.run(first)
 
-		takes := []*shared.Call{call(1, store.Holding{}), call(1, store.Holding{}), call(1, store.Holding{})}
-		renewal := call(0, store.Holding{Release: 1, Receipt: first.Result.Holds.Receipt(), Renew: 1})
+		takes := []*shared.Call{call(1, store.Marking{}), call(1, store.Marking{}), call(1, store.Marking{})}
+		renewal := call(0, store.Marking{Release: 1, Receipt: first.Result.Marks.Receipt(), Renew: 1})
 		got := f.run(takes[0], takes[1], take(algorithm, 2, 3, hour), takes[2], renewal)
 		for _, c := range takes {
-			got += fmt.Sprintf(" %d,%d", c.Result.Readings[0].Current, c.Result.Holds.Readings[0].Current)
+			got += fmt.Sprintf(" %d,%d", c.Result.Readings[0].Current, c.Result.Marks.Readings[0].Current)
 		}
 		if want := "aaara 2,2 3,3 3,3"; got != want {
 			t.Errorf("%s: got %s; want %s", algorithm, got, want)

@@ -23,8 +23,8 @@ const (
 
 	numberBytes = 8
 
-	// holdKind is the kind of the operation that stands for a Holding.
-	holdKind = 5
+	// markingKind is the kind of the operation that stands for a Marking.
+	markingKind = 5
 )
 
 var errBadReply = errors.New("the script's reply is malformed")
@@ -48,13 +48,13 @@ func runs(group []*shared.Call) iter.Seq[[]*shared.Call] {
 
 // merges reports whether two operations on a key are equal takes or equal refunds.
 func merges(a, b *store.Op) bool {
-	if a.Kind != b.Kind || !a.Limits.Equal(b.Limits) || a.Cost != b.Cost || a.Amount != b.Amount || !holdAlike(a.Holding, b.Holding) {
+	if a.Kind != b.Kind || !a.Limits.Equal(b.Limits) || a.Cost != b.Cost || a.Amount != b.Amount || !markAlike(a.Marking, b.Marking) {
 		return false
 	}
 	return a.Kind == store.Take || a.Kind == store.Settle && a.Amount < 0 && *a.Receipt == *b.Receipt
 }
 
-func holdAlike(a, b *store.Holding) bool {
+func markAlike(a, b *store.Marking) bool {
 	if a == nil || b == nil {
 		return a == b
 	}
@@ -70,8 +70,8 @@ func encode(args []any, clock int64, keys [][]*shared.Call) []any {
 		list = list[:0]
 		for run := range runs(calls) {
 			list = appendOperation(list, &run[0].Op, len(run))
-			if h := run[0].Op.Holding; h != nil {
-				list = appendOperation(list, &store.Op{Kind: holdKind, Limits: h.Limits, Cost: h.Release, Amount: h.Renew, Receipt: h.Receipt}, len(run))
+			if h := run[0].Op.Marking; h != nil {
+				list = appendOperation(list, &store.Op{Kind: markingKind, Limits: h.Limits, Cost: h.Release, Amount: h.Renew, Receipt: h.Receipt}, len(run))
 			}
 		}
 		i := slices.IndexFunc(lists, func(known []byte) bool { return bytes.Equal(known, list) })
@@ -135,7 +135,7 @@ func decode(keys [][]*shared.Call, reply any, outcome func(error) error) (rest [
 			r.readRun(run, clock)
 		}
 		for run := range runs(keys[k]) {
-			r.readHolds(run, clock)
+			r.readMarks(run, clock)
 		}
 		if r.bad {
 			shared.SetErr(keys[k], errBadReply)
@@ -180,25 +180,25 @@ func (r *reader) readRun(run []*shared.Call, clock int64) {
 	}
 }
 
-// readHolds gives each call of a run the holds as they were right after its own.
-func (r *reader) readHolds(run []*shared.Call, clock int64) {
-	h := run[0].Op.Holding
+// readMarks gives each call of a run the marks as they were right after its own.
+func (r *reader) readMarks(run []*shared.Call, clock int64) {
+	h := run[0].Op.Marking
 	if h == nil {
 		return
 	}
 	var after store.Result
 	r.readResult(h.Limits, clock, &after)
-	var heldLater int64
+	var markedLater int64
 	for _, call := range slices.Backward(run) {
-		held := call.Op.Held(&call.Result)
-		holds := store.Holds{Generation: after.Generation, Readings: make([]store.Reading, len(after.Readings))}
+		marked := call.Op.Marked(&call.Result)
+		marks := store.Marks{Generation: after.Generation, Readings: make([]store.Reading, len(after.Readings))}
 		for i, reading := range after.Readings {
-			holds.Readings[i].Current, holds.Readings[i].Previous = max(0, reading.Current-heldLater), reading.Previous
-			if held > 0 {
-				holds.Readings[i].Stamp = reading.Stamp
+			marks.Readings[i].Current, marks.Readings[i].Previous = max(0, reading.Current-markedLater), reading.Previous
+			if marked > 0 {
+				marks.Readings[i].Stamp = reading.Stamp
 			}
 		}
-		call.Result.Holds, heldLater = holds, heldLater+held
+		call.Result.Marks, markedLater = marks, markedLater+marked
 	}
 }
 

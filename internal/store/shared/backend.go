@@ -116,12 +116,12 @@ func GroupByKey(calls []*Call) [][]*Call {
 	return groups
 }
 
-// HoldLimits returns limits that name the holds of one key's calls, or nil if
-// none of them has a Holding.
-func HoldLimits(group []*Call) *store.Limits {
+// MarkLimits returns limits that name the marks of one key's calls, or nil if
+// none of them has a Marking.
+func MarkLimits(group []*Call) *store.Limits {
 	for _, c := range group {
-		if c.Op.Holding != nil {
-			return c.Op.Holding.Limits
+		if c.Op.Marking != nil {
+			return c.Op.Marking.Limits
 		}
 	}
 	return nil

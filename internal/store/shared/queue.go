@@ -28,9 +28,9 @@ func (l *line) length() int { return len(l.corrections) + len(l.decisions) }
 
 func shorter(a, b *line) int { return cmp.Compare(a.length(), b.length()) }
 
-// isDecision tells a request's own take from one that only comes to release or renew a hold.
+// isDecision tells a request's own take from one that only comes to release or renew a mark.
 func (c *Call) isDecision() bool {
-	h := c.Op.Holding
+	h := c.Op.Marking
 	return c.Op.IsTake() && (h == nil || h.Release == 0 && h.Renew == 0)
 }
 

@@ -31,7 +31,7 @@ func Run(t *testing.T, h Harness) {
 		"shared timelines":  sharedTimelines,
 		"settling":          settlingTimelines,
 		"bans":              banTimelines,
-		"holds":             holdTimelines,
+		"marks":             markTimelines,
 		"model":             againstModel,
 		"long logs":         longLogsAgainstModel,
 		"races":             races,
