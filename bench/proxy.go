@@ -77,6 +77,10 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	ours("Redis", many, overRedis, bare, add("Textbook Redis", many, textbook, bare))
 	ours("Redis, two windows", many, overRedis+`, "rates": [{"limit": 100000, "window": "1d"}]`, bare)
 	ours("PostgreSQL", many, overPostgres, bare)
+	// No reply has this status, so every charge is given back.
+	const byStatus = `, "count": "status", "count_status": [404]`
+	ours("Redis, by status", many, overRedis+byStatus, bare)
+	ours("PostgreSQL, by status", many, overPostgres+byStatus, bare)
 
 	theirFlood := mholt("Flood, mholt/caddy-ratelimit", flood, 1, bare)
 	ours("Flood, memory", flood, "", bare, theirFlood)
