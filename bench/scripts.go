@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -49,6 +50,21 @@ func longestScripts(s *session, server *testserver.Redis) {
 			return batch
 		}
 	}
+	// removals opens charges on one key, and returns the refunds of the newest few.
+	removals := func(open, last int) func(*store.Limits) []*shared.Call {
+		return func(limits *store.Limits) (calls []*shared.Call) {
+			for range open {
+				call := takes(limits, 1, 1)[0]
+				call.Op.Marking = &store.Marking{Mark: store.Mark{ID: rand.Uint64() | 1, Amount: 1}, Life: hour}
+				calls = append(calls, call)
+			}
+			run(calls)
+			for _, call := range calls {
+				call.Op.Kind, call.Op.Amount, call.Op.Receipt, call.Op.Marking.Amount = store.Settle, -1, call.Result.Receipt(), 0
+			}
+			return calls[open-last:]
+		}
+	}
 	cases := []struct {
 		name    string
 		prepare func(*store.Limits) []*shared.Call
@@ -58,6 +74,7 @@ func longestScripts(s *session, server *testserver.Redis) {
 		{name: "256 refunds before 5,000 entries", prepare: refunds(1, 256, 5000, 1)},
 		{name: "256 refunds before 9,700 entries, with costs", prepare: refunds(1, 256, 9700, 3)},
 		{name: "A refund before 9,999 entries, with costs, on each of 8 keys", prepare: refunds(8, 1, 9999, 3)},
+		{name: "The newest 256 of a key's 10,000 open charges settle", prepare: removals(10_000, 256)},
 	}
 	interleave(len(cases), func(i int) {
 		now++

@@ -134,11 +134,13 @@ func TestAFloodOfGoodRequestsBansNobody(t *testing.T) {
 			"route /stacked {\n" + zoneAt("stacked", "2/1h", "ban 1h") + "sliding_ratelimit 0/1h {\nstatus 403\n" + block + "\n}\n}\n" +
 			"header X-Cost 0\nrespond 200"
 	}, func(t *testing.T, f fleet) {
-		// Each key has about eight requests under way at once, and room for two.
-		connections := scaled(4000)
+		// Each key has about eight requests under way at once, and room for two. A request
+		// makes two calls or more, so these ask as much of the store as twice as many plain ones.
+		connections := scaled(2000)
+		keys := connections / 8
 		for path, passed := range map[string]int{"/login": 200, "/tokens": 200, "/stacked": 403} {
-			got, _ := f.flood(path, connections, connections/8, 40)
-			if got[passed] == 0 || got[passed]+got[429] != 5*connections || path == "/login" && got[429] > 0 {
+			got, _ := f.flood(path, connections, keys, 40)
+			if got[passed] == 0 || got[passed]+got[429] != 40*keys || path == "/login" && got[429] > 0 {
 				t.Errorf("%s: got %v", path, got)
 			}
 		}
@@ -148,7 +150,7 @@ func TestAFloodOfGoodRequestsBansNobody(t *testing.T) {
 			}
 		}
 		for _, zone := range []string{"login", "tokens"} {
-			for key := range connections / 8 {
+			for key := range keys {
 				contains(t, f[0].admin(http.MethodPost, "/sliding_ratelimit/zones/"+zone+"/inspect", fmt.Sprintf(`{"key": "%d"}`, key)).body, `"used":0,`)
 			}
 		}

@@ -7,11 +7,12 @@
 //	log.lua, counter.lua  the stored layout, and the usual take
 //	*_ledger.lua          every other thing that can be done to a key
 //	operations.lua        what each operation asks of that ledger
+//	marks.lua             the marks of open charges, beside the key
 //	main.lua              the loop over the keys
 //
-// Redis makes a script's functions anew at each call. So the two parts that most
-// calls have no use for become the body of a function, as Lua's require would
-// make them, and it runs only when a key needs them.
+// Redis makes a script's functions anew at each call. So the parts that most
+// calls have no use for become the bodies of functions, as Lua's require would
+// make them, and each runs only when a key needs it.
 package lua
 
 import "embed"
@@ -28,6 +29,7 @@ func Counter() string { return script(join("counter.lua"), join("counter_ledger.
 func script(usual, ledger string) string {
 	return join("wire.lua") + usual +
 		"local function require_operations()\n" + ledger + join("operations.lua") + "end\n" +
+		"local function require_markings()\n" + join("marks.lua") + "end\n" +
 		join("main.lua")
 }
 

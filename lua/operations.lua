@@ -13,18 +13,17 @@ local function has_receipt(op)
   return generation ~= 0 and op.receipt == generation
 end
 
--- Makes all the refunds and releases, in one pass over each window. Returns whether there were any.
+-- Makes all the refunds, in one pass over each window. Returns whether there were any.
 local function refund_all(operations)
   local owed -- by window, then by stamp
   for o = 1, #operations do
     local op = operations[o]
-    local returned = op.kind == SETTLE and op.amount <= 0 and -op.amount or op.kind == MARKING and op.cost > 0 and op.cost
-    if returned and has_receipt(op) then
+    if op.kind == SETTLE and op.amount <= 0 and has_receipt(op) then
       owed = owed or {}
       for _, rate in ipairs(op) do
         local w = window(rate.size)
         owed[w] = owed[w] or {}
-        owed[w][rate.stamp] = (owed[w][rate.stamp] or 0) + op.times * returned
+        owed[w][rate.stamp] = (owed[w][rate.stamp] or 0) - op.times * op.amount
       end
     end
   end
@@ -61,8 +60,6 @@ end
 local function decide(op)
   if op.kind == SETTLE then
     return 0, op.amount > 0 and op.times * op.amount or 0
-  elseif op.kind == MARKING then
-    return op.times, op.times * op.amount + op.admitted_amount
   elseif op.bans and banned_until > now then
     return 0, 0
   elseif op.kind == BAN then

@@ -9,13 +9,16 @@
 --              whether bans apply, number of rates,
 --              and for each rate: window size, limit, the receipt's stamp
 --
--- An operation of the kind MARKING belongs to the one before it, and acts on that key's
--- marks. It releases its cost, and marks its amount and whatever the other was admitted
--- for. The keys of marks come last in KEYS, in the order of the keys that have any.
+-- If any key has markings, the keys of their marks come last in KEYS, and there is a last
+-- argument. For each such key it has its number (1 byte) and the length of its markings (2).
+--
+--   marking    where its operation's result is (2), its turn among equal operations (2),
+--              whether it writes, does so only if admitted, is dated by the charge, and
+--              reads (1 each), and a mark that has its life in place of its end
 --
 -- Equal operations come as one, with their number in times. The reply is the
--- time, and then an element for each key: its results and then those of its marks, or
--- a list of one error. Keys past the end of the reply were left alone, and are to be sent again.
+-- time, and then an element for each key: its results and any marks that are read, or a
+-- list of one error. Keys past the end of the reply were left alone, and are to be sent again.
 --
 --   result     how many times it succeeded, generation, the key's time, end of the ban,
 --              and for each rate: the stamp charged, and a reading of three numbers
@@ -27,10 +30,9 @@ end
 
 local call, encode, decode = redis.call, struct.pack, struct.unpack
 
-local TAKE, ATTEMPT, SETTLE, BAN, MARKING = 0, 1, 2, 3, 5
+local TAKE, ATTEMPT, SETTLE, BAN = 0, 1, 2, 3
 local OPERATION, RATE = '<dddddddd', '<ddd'
 local RESULT_OF_ONE_RATE = '<dddddddd'
-local RESULT_BYTES, RATE_RESULT_BYTES = 32, 32
 local MAX_USAGE = 2e12
 local CORRUPT = "the key's stored state is corrupt"
 

@@ -32,7 +32,11 @@ func (c *call) free() { spareCalls.Put(c) }
 func (l *Limiter) newTake(kind store.Kind, r Request, amount int64) *call {
 	c := newCall(store.Op{Kind: kind, Key: r.Key, Limits: r.Limits, Cost: r.need(), Amount: amount}, l.Shared != nil)
 	if l.Settles() && !l.NoReserve {
-		c.op.Marking = &store.Marking{Limits: markLimits(r.Limits, c.shared)}
+		var mark store.Mark
+		if amount > 0 {
+			mark = store.Mark{ID: newMarkID(), Amount: amount}
+		}
+		c.op.Marking = newMarking(mark, c.shared, true)
 	}
 	return c
 }

@@ -31,7 +31,7 @@ func (l *Limiter) fallBack(c *call) (standIn Decision) {
 	switch {
 	case upheld.Outcome == Undecided:
 		if c.op.Marking != nil {
-			c.op.Marking = &store.Marking{Limits: markLimits(c.op.Limits, false)}
+			c.op.Marking = newMarking(c.op.Marking.Mark, false, true)
 		}
 		_ = l.do(c) // memory never fails
 	case c.op.Kind == store.Attempt && !upheld.Banned():

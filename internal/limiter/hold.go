@@ -19,8 +19,8 @@ type Hold struct {
 	one     [1]charge
 
 	// Other requests learn that the charge is open from one of these, or not at all.
-	mark *mark
-	tab  *tabEntry
+	marker *marker
+	tab    *tabEntry
 }
 
 // charge is an amount, and where the store put it.
@@ -40,7 +40,7 @@ func (l *Limiter) newHold(r Request, c *call, charged int64, watch *tabWatch) *H
 		h.charges = append(h.charges, charge{charged, *c.result.Receipt()})
 	}
 	if l.Settles() {
-		h.mark = l.newMark(c, charged)
+		h.marker = l.newMarker(c, charged)
 	} else if watch != nil && charged > 0 {
 		h.tab = watch.add(c)
 	}
@@ -75,7 +75,7 @@ func (h *Hold) Adjust(cost int64) Decision {
 	if h.closed || cost == h.charged() {
 		return Decision{}
 	}
-	c := h.correct(cost, cost)
+	c := h.correct(cost, cost, false)
 	if c == nil {
 		return Decision{}
 	}
@@ -99,12 +99,12 @@ func (h *Hold) close(cost int64, mayBan bool) Decision {
 	}
 	h.closed = true
 	defer h.tellOthers()
-	if cost == h.charged() && !mayBan && !h.mark.set() {
+	if cost == h.charged() && !mayBan && !h.marker.set() {
 		return Decision{}
 	}
 
 	l := h.limiter
-	c := h.correct(cost, 0)
+	c := h.correct(cost, 0, mayBan)
 	if c == nil {
 		return Decision{}
 	}
@@ -133,13 +133,13 @@ func (h *Hold) tellOthers() {
 
 // correct brings the charge to cost, in the store that took it, and leaves open of
 // it marked. It returns its last call, or nil if that failed.
-func (h *Hold) correct(cost, open int64) *call {
+func (h *Hold) correct(cost, open int64, readMarks bool) *call {
 	for {
 		c := newCall(h.nextCorrection(cost), h.shared)
 		last := h.charged() == cost
 		var err error
-		if last && h.mark != nil {
-			err = h.mark.changeWith(c, open)
+		if last && h.marker != nil {
+			err = h.marker.changeWith(c, open, readMarks)
 		} else {
 			err = h.limiter.change(c)
 		}

@@ -199,7 +199,7 @@ func (l *Limiter) Reset(key store.Key, limits *store.Limits) error {
 		c := newCall(store.Op{Kind: store.Reset, Key: key, Limits: limits}, inShared)
 		defer c.free()
 		if l.Settles() {
-			c.op.Marking = &store.Marking{Limits: markLimits(limits, inShared)}
+			c.op.Marking = new(store.Marking)
 		}
 		return l.change(c)
 	}

@@ -1,8 +1,6 @@
 package limiter
 
 import (
-	"slices"
-
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
@@ -13,23 +11,12 @@ type openCharges [store.MaxWindows]int64
 
 // openCharges returns what the store's marks say.
 func (c *call) openCharges() (open openCharges) {
-	if c.op.Marking == nil {
-		return open
-	}
-	limits, marks := c.op.Limits, c.result.Marks.Readings
-	for i, w := range limits.Windows {
-		open[i] = algorithms.MaxUsage
-		if len(marks) == 0 {
-			continue
-		}
-		if mirror := slices.Index(c.op.Marking.Limits.Windows, w); mirror >= 0 {
-			open[i] = limits.Algorithm.Used(w, marks[mirror].Reading, c.result.Now)
-		}
-		if c.shared {
-			alive := marks[len(marks)-1]
-			open[i] = min(open[i], alive.Current+alive.Previous)
+	if c.op.Marking != nil && c.result.Open == nil {
+		for i := range open {
+			open[i] = algorithms.MaxUsage // the store could not tell
 		}
 	}
+	copy(open[:], c.result.Open)
 	return open
 }
 

@@ -22,8 +22,8 @@ type tabs struct {
 
 type tab struct {
 	users    int
-	open     ledger.Ledger // the open charges, by the store's clock
-	returned int64         // the sum of all that has been given back
+	open     ledger.Marks
+	returned int64 // the sum of all that has been given back
 }
 
 // use needs the lock, as leave does.
@@ -88,39 +88,35 @@ func (w *tabWatch) openCharges(c *call) (open openCharges) {
 
 	w.tabs.mu.Lock()
 	defer w.tabs.mu.Unlock()
-	var onTab store.Result
-	limits := c.op.Limits
-	w.tab.open.Apply(&store.Op{Kind: store.Take, Limits: limits}, c.result.Now, &onTab)
-	for i, window := range limits.Windows {
+	for i, onTab := range w.tab.open.Open(c.op.Limits, &c.result) {
 		// What was given back meanwhile may have been there still when the store looked.
-		open[i] = limits.Algorithm.Used(window, onTab.Readings[i].Reading, onTab.Now) + w.tab.returned - w.returned
+		open[i] = onTab + w.tab.returned - w.returned
 	}
 	return open
 }
 
 // tabEntry is one charge on a tab.
 type tabEntry struct {
-	tabs   *tabs
-	tab    *tab
-	refund store.Op // takes it off the tab
+	tabs *tabs
+	key  store.Key
+	tab  *tab
+	mark store.Mark
 }
 
 // add puts an admitted take's charge on the tab.
 func (w *tabWatch) add(c *call) *tabEntry {
+	mark := store.Mark{ID: newMarkID(), Amount: c.op.Amount, Generation: c.result.Generation, Time: c.result.Now}
 	w.tabs.mu.Lock()
 	defer w.tabs.mu.Unlock()
-	var added store.Result
-	op := store.Op{Kind: store.Settle, Key: w.key, Limits: c.op.Limits, Amount: c.op.Amount}
-	w.tab.open.Apply(&op, c.result.Now, &added)
-	op.Amount, op.Receipt = -op.Amount, added.Receipt()
-	return &tabEntry{tabs: w.tabs, tab: w.tabs.use(w.key), refund: op}
+	w.tab.open = ledger.AppendMark(w.tab.open, mark, mark.Time+localMarkLife)
+	return &tabEntry{tabs: w.tabs, key: w.key, tab: w.tabs.use(w.key), mark: mark}
 }
 
 // close takes the charge off the tab, once the store has been left with kept of it.
 func (e *tabEntry) close(kept int64) {
 	e.tabs.mu.Lock()
 	defer e.tabs.mu.Unlock()
-	e.tab.open.Apply(&e.refund, 0, new(store.Result)) // at the time of the tab's last change
-	e.tab.returned += max(0, -e.refund.Amount-kept)
-	e.tabs.leave(e.refund.Key, e.tab)
+	e.tab.open.Remove(e.mark.ID)
+	e.tab.returned += max(0, e.mark.Amount-kept)
+	e.tabs.leave(e.key, e.tab)
 }

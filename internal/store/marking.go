@@ -1,46 +1,42 @@
 package store
 
-// Marking is what an operation does to its key's marks, in the same atomic step.
+// MarksSuffix makes a zone's name into that of its marks. No zone can have that name,
+// and a right to the zone's keys still covers it. Stored keys carry it.
+const MarksSuffix = ":.open"
+
+// Mark says that a charge is still open.
+type Mark struct {
+	// ID is random, and not 0.
+	ID     uint64
+	Amount int64
+
+	// Generation and Time are those of the result that made the charge. A mark counts
+	// in a window for as long as that charge does, and so not after a reset.
+	Generation uint32
+	Time       int64
+}
+
+// Marking is what an operation does to its key's marks, which are kept beside the key.
+// Both change and are read in one atomic step, or a charge that has just been given
+// back could look settled. A reset with a Marking forgets the marks too.
 //
-// A mark says that a charge is open. Marks are kept beside the key, as the usage of a
-// second key with limits of its own, so they expire as usage does. Were the two
-// written or read apart, a charge that has been given back could look settled.
-//
-// A take that is admitted is marked for its Amount. A reset forgets the marks too.
 // A Marking never changes once in use.
 type Marking struct {
-	// Limits name the marks' zone and windows, with the key's own algorithm.
-	// They refuse nothing, and may have one window more than MaxWindows.
-	Limits *Limits
+	// Mark replaces the one with its ID, or removes that if its Amount is 0. Without
+	// an ID it does nothing. If the operation has a positive Amount, the store fills in
+	// Generation and Time, and does nothing for a take that is refused.
+	Mark
 
-	// Release is taken off the mark that Receipt names, if that is still there.
-	Release int64
-	Receipt *Receipt
+	// Life is how many milliseconds the mark lasts unless it is replaced. It is the
+	// same for all the marks in one store.
+	Life int64
 
-	// Renew is marked from now on, whatever the operation's outcome.
-	Renew int64
+	// Read asks for the result's Open, unless the result is OK.
+	Read bool
 }
-
-// Marks are a key's marks after an operation.
-type Marks struct {
-	Generation uint32
-
-	// Readings has one element for each window of the Marking. Only the counts
-	// and the stamp are set. There are none if the store could not reach the marks,
-	// and ran the operation without them.
-	Readings []Reading
-}
-
-// Receipt returns what a release of this operation's mark must present.
-func (h *Marks) Receipt() *Receipt { return newReceipt(h.Generation, h.Readings) }
 
 // IsTake reports whether the operation asks for admission.
 func (op *Op) IsTake() bool { return op.Kind == Take || op.Kind == Attempt }
 
-// Marked returns what an operation with the given result adds to the marks.
-func (op *Op) Marked(result *Result) int64 {
-	if op.IsTake() && result.OK {
-		return op.Amount + op.Marking.Renew
-	}
-	return op.Marking.Renew
-}
+// ChargesIfAdmitted reports whether the operation is a take, and not a mere peek.
+func (op *Op) ChargesIfAdmitted() bool { return op.IsTake() && op.Amount > 0 }

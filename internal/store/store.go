@@ -91,7 +91,7 @@ type Op struct {
 // Receipt says where a charge went.
 type Receipt struct {
 	Generation uint32
-	Stamps     [MaxWindows + 1]int64 // marks may have one more window
+	Stamps     [MaxWindows]int64
 }
 
 // Result is the state of a key after an operation.
@@ -113,8 +113,10 @@ type Result struct {
 	// Readings has one element for each window. Its capacity is reused.
 	Readings []Reading
 
-	// Marks are set if the operation had a Marking.
-	Marks Marks
+	// Open is how much of each window's usage is marked, if a Marking read that. It can
+	// include takes that ran just afterwards. It is nil if the store could not reach
+	// the marks, and ran the operation without them. It never changes.
+	Open []int64
 }
 
 // Reading is the usage of one window. FitEntry is 0 when the result is OK.
@@ -126,11 +128,9 @@ type Reading struct {
 }
 
 // Receipt returns what a refund of this result's charge must present.
-func (r *Result) Receipt() *Receipt { return newReceipt(r.Generation, r.Readings) }
-
-func newReceipt(generation uint32, readings []Reading) *Receipt {
-	receipt := &Receipt{Generation: generation}
-	for i, reading := range readings {
+func (r *Result) Receipt() *Receipt {
+	receipt := &Receipt{Generation: r.Generation}
+	for i, reading := range r.Readings {
 		receipt.Stamps[i] = reading.Stamp
 	}
 	return receipt
@@ -149,5 +149,5 @@ func (r *Result) Status(op *Op, i int) algorithms.Status {
 func (r *Result) Set(other *Result) {
 	readings := append(r.Readings[:0], other.Readings...)
 	*r = *other
-	r.Readings, r.Marks.Readings = readings, slices.Clone(other.Marks.Readings)
+	r.Readings = readings
 }

@@ -1,29 +1,119 @@
 package ledger
 
 import (
+	"encoding/binary"
+	"slices"
+
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// ApplyMarking runs op.Marking on a ledger that keeps a key's marks. It follows
-// Apply on the key's own ledger, and completes that result.
-func (l *Ledger) ApplyMarking(op *store.Op, clock int64, result *store.Result) (changed bool) {
+// Marks are one key's marks, in the order of their expiry. Every store keeps them as
+// these bytes, and lua/marks.lua writes them too. A mark is little-endian integers:
+//
+//	version 1, ID 8, generation 4, amount 6, time 6, end of its life 6
+type Marks []byte
+
+const (
+	marksVersion = 1
+
+	idAt, generationAt, amountAt, timeAt, endAt = 1, 9, 13, 19, 25
+	markBytes                                   = 31
+)
+
+// AppendMark appends a mark whose life has the given end.
+func AppendMark(buf []byte, m store.Mark, end int64) []byte {
+	buf = binary.LittleEndian.AppendUint64(append(buf, marksVersion), m.ID)
+	buf = binary.LittleEndian.AppendUint32(buf, m.Generation)
+	for _, n := range [...]int64{m.Amount, m.Time, end} {
+		buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint32(buf, uint32(n)), uint16(n>>32))
+	}
+	return buf
+}
+
+func (ms Marks) number(at int) int64 {
+	return int64(binary.LittleEndian.Uint32(ms[at:])) | int64(binary.LittleEndian.Uint16(ms[at+4:]))<<32
+}
+
+// DecodeMarks checks stored bytes.
+func DecodeMarks(data []byte) (Marks, error) {
+	for mark := range slices.Chunk(data, markBytes) {
+		if len(mark) != markBytes || mark[0] != marksVersion {
+			return nil, ErrCorrupt
+		}
+	}
+	return data, nil
+}
+
+// Apply runs op.Marking. It follows Apply on the key's ledger, and completes that result.
+func (ms *Marks) Apply(op *store.Op, result *store.Result) (changed bool) {
 	if op.Kind == store.Reset {
-		return l.Apply(op, clock, result)
+		changed, *ms = len(*ms) > 0, nil
+		return changed
 	}
-	h := op.Marking
-	var after store.Result
-	if h.Release > 0 {
-		changed = l.Apply(&store.Op{Kind: store.Settle, Limits: h.Limits, Amount: -h.Release, Receipt: h.Receipt}, clock, &after)
+	m := op.Marking.Mark
+	if op.Amount > 0 {
+		m.Generation, m.Time = result.Generation, result.Now
 	}
-	if marked := op.Marked(result); marked > 0 {
-		changed = l.Apply(&store.Op{Kind: store.Settle, Limits: h.Limits, Amount: marked}, clock, &after)
-	} else if h.Release == 0 {
-		l.Apply(&store.Op{Kind: store.Take, Limits: h.Limits}, clock, &after)
+	changed = m.ID != 0 && (result.OK || !op.ChargesIfAdmitted())
+	if changed {
+		for len(*ms) > 0 && ms.number(endAt) <= result.Clock {
+			*ms = (*ms)[markBytes:]
+		}
+		if !op.ChargesIfAdmitted() {
+			ms.Remove(m.ID)
+		}
+		if m.Amount > 0 {
+			*ms = AppendMark(*ms, m, result.Clock+op.Marking.Life)
+		}
 	}
-	for i, r := range after.Readings {
-		after.Readings[i].Reading = algorithms.Reading{Current: r.Current, Previous: r.Previous}
+	if op.Marking.Read && !result.OK {
+		result.Open = ms.Open(op.Limits, result)
 	}
-	result.Marks = store.Marks{Generation: after.Generation, Readings: after.Readings}
 	return changed
 }
+
+// Remove takes out the mark with the given ID, if it is there.
+func (ms *Marks) Remove(id uint64) {
+	for at := 0; at < len(*ms); at += markBytes {
+		if binary.LittleEndian.Uint64((*ms)[at+idAt:]) == id {
+			*ms = slices.Delete(*ms, at, at+markBytes)
+			return
+		}
+	}
+}
+
+// Open returns how much of each window's usage in the result is marked.
+func (ms Marks) Open(limits *store.Limits, result *store.Result) []int64 {
+	open := make([]int64, len(limits.Windows))
+	for i, w := range limits.Windows {
+		var marked algorithms.Reading
+		current, previous := countsFrom(limits, w, result.Now)
+		for mark := range slices.Chunk(ms, markBytes) {
+			switch time, amount := mark.number(timeAt), mark.number(amountAt); {
+			case mark.number(endAt) <= result.Clock || binary.LittleEndian.Uint32(mark[generationAt:]) != result.Generation:
+			case time >= current:
+				marked.Current = min(marked.Current+amount, algorithms.MaxUsage)
+			case time >= previous:
+				marked.Previous = min(marked.Previous+amount, algorithms.MaxUsage)
+			}
+		}
+		open[i] = limits.Algorithm.Used(w, marked, result.Now)
+	}
+	return open
+}
+
+// countsFrom returns the earliest times of a charge that is in a reading's Current,
+// and in its Previous. A log may have rounded the charge's time up, so that is allowed for.
+func countsFrom(limits *store.Limits, w algorithms.Window, now int64) (current, previous int64) {
+	if limits.Algorithm == algorithms.Counter {
+		current = algorithms.BucketStart(w.Size, now)
+		return current, current - w.Size
+	}
+	step := (w.Size + limits.MaxEntries - 1) / limits.MaxEntries
+	current = (now-w.Size)/step*step + 1
+	return current, current
+}
+
+// Expires returns the time from which no mark counts. There must be one.
+func (ms Marks) Expires() int64 { return ms.number(len(ms) - markBytes + endAt) }

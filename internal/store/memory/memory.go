@@ -81,7 +81,7 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 	clock := t.clock()
 	grew = t.applyToRecord(s, hash, op, clock, result)
 	if op.Marking != nil {
-		s.applyMarking(op, clock, result)
+		s.applyMarking(op, result)
 	}
 	return grew
 }

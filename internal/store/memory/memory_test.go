@@ -21,9 +21,9 @@ func TestConformance(t *testing.T) {
 		Dump: func(_ *testing.T, zone string) string {
 			var dump []byte
 			for i := range table.shards {
-				if strings.HasSuffix(zone, ".open") {
+				if strings.HasSuffix(zone, store.MarksSuffix) {
 					for _, marks := range table.shards[i].marks {
-						dump = marks.Encode(dump)
+						dump = append(dump, marks...)
 					}
 					continue
 				}

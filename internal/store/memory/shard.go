@@ -17,8 +17,8 @@ type shard struct {
 	ticks   uint64 // counts visits, to order records by recency
 
 	// marks are never evicted, or open charges would look settled. There are no
-	// more of them than requests under way, each of which releases its own.
-	marks map[store.Key]*ledger.Ledger
+	// more of them than requests under way, each of which removes its own.
+	marks map[store.Key]ledger.Marks
 
 	_ uint64 // keeps each lock on its own cache line
 }
@@ -55,17 +55,14 @@ func (s *shard) find(hash uint64, key store.Key) **record {
 	return nil
 }
 
-func (s *shard) applyMarking(op *store.Op, clock int64, result *store.Result) {
+func (s *shard) applyMarking(op *store.Op, result *store.Result) {
 	marks := s.marks[op.Key]
-	if marks == nil {
-		marks = new(ledger.Ledger)
-	}
-	marks.ApplyMarking(op, clock, result)
+	marks.Apply(op, result)
 	switch {
-	case marks.Empty():
+	case len(marks) == 0:
 		delete(s.marks, op.Key)
 	case s.marks == nil:
-		s.marks = map[store.Key]*ledger.Ledger{op.Key: marks}
+		s.marks = map[store.Key]ledger.Marks{op.Key: marks}
 	default:
 		s.marks[op.Key] = marks
 	}

@@ -1,9 +1,6 @@
 package redis
 
 import (
-	"cmp"
-	"slices"
-
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
@@ -40,7 +37,6 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	var open [len(b.scripts)]*command // by algorithm, the command that has room
 	for _, group := range shared.GroupByKey(scripted) {
 		algorithm, alone := group[0].Op.Limits.Algorithm, group[0].Probe || b.oneKeyAScript.Load()
-		slices.SortStableFunc(group, renewalsFirst)
 		for len(group) > 0 {
 			n, work := fitting(group)
 			c := open[algorithm]
@@ -57,20 +53,15 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	return commands
 }
 
-// renewalsFirst keeps any call from seeing a mark released and not yet renewed,
-// since a script makes all of a key's releases before anything else.
-func renewalsFirst(a, b *shared.Call) int {
-	renews := func(c *shared.Call) int64 { return flag(c.Op.Marking != nil && c.Op.Marking.Renew > 0) }
-	return cmp.Compare(renews(b), renews(a))
-}
-
 // fitting returns how many of one key's calls fit into a script, and their work.
 func fitting(group []*shared.Call) (calls, work int) {
+	if shared.HasMarking(group) {
+		// Markings are never merged, so each is work of its own.
+		group = group[:min(len(group), maxScriptWork/2)]
+		work = len(group)
+	}
 	for run := range runs(group) {
 		windows := len(run[0].Op.Limits.Windows)
-		if h := run[0].Op.Marking; h != nil {
-			windows += len(h.Limits.Windows)
-		}
 		if work+windows > maxScriptWork {
 			break
 		}
@@ -85,9 +76,9 @@ func (b *backend) keyNames(keys [][]*shared.Call) []any {
 	names := make([]any, len(keys))
 	for k, calls := range keys {
 		op := &calls[0].Op
-		names[k] = b.keyName(op.Limits, op.Key)
-		if limits := shared.MarkLimits(calls); limits != nil {
-			names = append(names, b.keyName(limits, op.Key))
+		names[k] = b.keyName(op.Limits.Zone, op)
+		if shared.HasMarking(calls) {
+			names = append(names, b.keyName(op.Limits.Zone+store.MarksSuffix, op))
 		}
 	}
 	return names

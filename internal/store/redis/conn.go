@@ -80,7 +80,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 	case goredis.HasErrorPrefix(err, "CROSSSLOT") && len(cmd.keys) > 1:
 		c.oneKeyAScript.Store(true)
 		return c.pack(slices.Concat(cmd.keys...))
-	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.MarkLimits(cmd.keys[0]) != nil:
+	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.HasMarking(cmd.keys[0]):
 		// While a slot moves, a Cluster runs nothing on two of its keys. The count matters more.
 		calls := slices.Concat(cmd.keys...)
 		for _, call := range calls {

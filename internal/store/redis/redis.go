@@ -132,7 +132,7 @@ func tagOf(key store.Key) (tag [22]byte) {
 	return tag
 }
 
-func (b *backend) keyName(limits *store.Limits, key store.Key) string {
-	tag := tagOf(key)
-	return b.Prefix + ":" + formatVersion + ":" + limits.Zone + ":" + limits.Algorithm.String() + ":{" + string(tag[:]) + "}"
+func (b *backend) keyName(zone string, op *store.Op) string {
+	tag := tagOf(op.Key)
+	return b.Prefix + ":" + formatVersion + ":" + zone + ":" + op.Limits.Algorithm.String() + ":{" + string(tag[:]) + "}"
 }

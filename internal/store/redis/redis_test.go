@@ -77,7 +77,7 @@ func (f *fixture) run(calls ...*shared.Call) (outcomes string) {
 	return outcomes
 }
 
-func (f *fixture) nameOf(call *shared.Call) string { return f.keyName(call.Op.Limits, call.Op.Key) }
+func (f *fixture) nameOf(call *shared.Call) string { return f.keyName(call.Op.Limits.Zone, &call.Op) }
 
 func (f *fixture) number(args ...any) int {
 	n, _ := strconv.Atoi(f.server.Do(args...))
@@ -274,7 +274,7 @@ func FuzzStoredState(f *testing.F) {
 		fix.now = 65_000 + 1000*int64(later)
 		bad, good := take(algorithm, 1, 5, minute), take(algorithm, 2, algorithms.MaxLimit, minute)
 		bad.Op.Kind = store.Attempt
-		if err := fix.server.Client.Set(t.Context(), fix.keyName(bad.Op.Limits, bad.Op.Key), stored, 0).Err(); err != nil {
+		if err := fix.server.Client.Set(t.Context(), fix.keyName(bad.Op.Limits.Zone, &bad.Op), stored, 0).Err(); err != nil {
 			t.Fatal(err)
 		}
 		got := fix.run(bad, good)

@@ -141,30 +141,63 @@ func TestBatchesOfRefundsAndTakesAgreeWithTheLedger(t *testing.T) {
 	}
 }
 
-func TestARenewalInABatchHidesNoMark(t *testing.T) {
+func marking(call *shared.Call, id uint64) *shared.Call {
+	call.Op.Marking = &store.Marking{Mark: store.Mark{ID: id, Amount: call.Op.Amount}, Life: minute, Read: true}
+	return call
+}
+
+func TestEachTakeOfABatchGetsItsOwnMark(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	for _, algorithm := range []algorithms.Algorithm{algorithms.Log, algorithms.Counter} {
-		markLimits := take(algorithm, 1, 1, minute).Op.Limits
-		markLimits.Zone += ":.open"
-		call := func(amount int64, marking store.Marking) *shared.Call {
-			c := take(algorithm, 1, 3, hour)
-			marking.Limits = markLimits
-			c.Op.Amount, c.Op.Marking = amount, &marking
-			return c
-		}
-		first := call(1, store.Marking{})
+		call := func(key byte) *shared.Call { return take(algorithm, key, 4, hour) }
+		first := marking(call(1), 1)
 		f.run(first)
 
-		takes := []*shared.Call{call(1, store.Marking{}), call(1, store.Marking{}), call(1, store.Marking{})}
-		renewal := call(0, store.Marking{Release: 1, Receipt: first.Result.Marks.Receipt(), Renew: 1})
-		got := f.run(takes[0], takes[1], take(algorithm, 2, 3, hour), takes[2], renewal)
-		for _, c := range takes {
-			got += fmt.Sprintf(" %d,%d", c.Result.Readings[0].Current, c.Result.Marks.Readings[0].Current)
-		}
-		if want := "aaara 2,2 3,3 3,3"; got != want {
+		removal, refused, other := marking(call(1), 1), marking(call(1), 5), marking(call(3), 6)
+		removal.Op.Kind, removal.Op.Amount, removal.Op.Receipt, removal.Op.Marking.Amount = store.Settle, -1, first.Result.Receipt(), 0
+		other.Op.Cost = 5
+		got := f.run(call(2), marking(call(1), 2), call(1), other, marking(call(1), 3), marking(call(1), 4), refused, removal)
+		got += fmt.Sprint(" ", refused.Result.Open, other.Result.Open)
+		if want := "aaaraarr [3] [0]"; got != want {
 			t.Errorf("%s: got %s; want %s", algorithm, got, want)
 		}
+	}
+}
+
+func TestMarkingsCountAsAScriptsWork(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	var calls []*shared.Call
+	for id := range uint64(1000) {
+		calls = append(calls, marking(take(algorithms.Log, 1, 999, hour), id+1))
+	}
+	f.server.Do("config", "resetstat")
+	f.run(calls...)
+	if got := fmt.Sprint(calls[999].Result.Open, " in ", f.server.ScriptCalls()); got != "[999] in 7" {
+		t.Errorf("got %s scripts", got)
+	}
+}
+
+// Nodes of several releases read these bytes.
+func TestTheFormatOfMarksNeverChanges(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	const name = "srl:v1:auto_0123abcd:.open:log:{AQAAAAAAAAAAAAAAAAAAAA}"
+	call := marking(take(algorithms.Log, 1, 5, hour), 0x0807060504030201)
+	call.Op.Amount, call.Op.Marking.Mark = 0, store.Mark{ID: call.Op.Marking.ID, Amount: 1000, Generation: 9, Time: f.now}
+	f.run(call)
+	const want = "01" + "0102030405060708" + "09000000" + "e80300000000" + "00f031469601" + "60da32469601"
+	stored, inGo := f.server.Do("get", name), ledger.AppendMark(nil, call.Op.Marking.Mark, f.now+minute)
+	if fmt.Sprintf("%x %x", stored, inGo) != want+" "+want || f.number("pttl", name) <= 0 {
+		t.Errorf("Redis has %x, and Go makes %x", stored, inGo)
+	}
+
+	f.server.Do("append", name, "x")
+	reset := marking(take(algorithms.Log, 1, 5, hour), 0)
+	reset.Op.Kind = store.Reset
+	if got := f.run(call) + f.run(reset) + f.run(call); got[0] != 'f' || got[2] != 'a' {
+		t.Errorf("with corrupt marks, and after a reset: %s", got)
 	}
 }
 
@@ -190,8 +223,8 @@ func TestSlotsAreTheServers(t *testing.T) {
 	for key := range byte(100) {
 		op := take(algorithms.Log, key, 1, hour).Op
 		op.Key[15], op.Key[7] = 3*key, ^key
-		if got, want := strconv.Itoa(int(slotOf(op.Key))), node.Do("cluster", "keyslot", f.keyName(op.Limits, op.Key)); got != want {
-			t.Errorf("%s is in slot %s; want %s", f.keyName(op.Limits, op.Key), got, want)
+		if got, want := strconv.Itoa(int(slotOf(op.Key))), node.Do("cluster", "keyslot", f.keyName(op.Limits.Zone, &op)); got != want {
+			t.Errorf("%s is in slot %s; want %s", f.keyName(op.Limits.Zone, &op), got, want)
 		}
 	}
 }

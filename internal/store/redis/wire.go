@@ -22,9 +22,6 @@ const (
 	firstList = 3
 
 	numberBytes = 8
-
-	// markingKind is the kind of the operation that stands for a Marking.
-	markingKind = 5
 )
 
 var errBadReply = errors.New("the script's reply is malformed")
@@ -48,17 +45,10 @@ func runs(group []*shared.Call) iter.Seq[[]*shared.Call] {
 
 // merges reports whether two operations on a key are equal takes or equal refunds.
 func merges(a, b *store.Op) bool {
-	if a.Kind != b.Kind || !a.Limits.Equal(b.Limits) || a.Cost != b.Cost || a.Amount != b.Amount || !markAlike(a.Marking, b.Marking) {
+	if a.Kind != b.Kind || !a.Limits.Equal(b.Limits) || a.Cost != b.Cost || a.Amount != b.Amount {
 		return false
 	}
 	return a.Kind == store.Take || a.Kind == store.Settle && a.Amount < 0 && *a.Receipt == *b.Receipt
-}
-
-func markAlike(a, b *store.Marking) bool {
-	if a == nil || b == nil {
-		return a == b
-	}
-	return a.Limits.Equal(b.Limits) && a.Renew == 0 && b.Renew == 0 && a.Release == b.Release && (a.Release == 0 || *a.Receipt == *b.Receipt)
 }
 
 // encode appends ARGV to args.
@@ -70,9 +60,6 @@ func encode(args []any, clock int64, keys [][]*shared.Call) []any {
 		list = list[:0]
 		for run := range runs(calls) {
 			list = appendOperation(list, &run[0].Op, len(run))
-			if h := run[0].Op.Marking; h != nil {
-				list = appendOperation(list, &store.Op{Kind: markingKind, Limits: h.Limits, Cost: h.Release, Amount: h.Renew, Receipt: h.Receipt}, len(run))
-			}
 		}
 		i := slices.IndexFunc(lists, func(known []byte) bool { return bytes.Equal(known, list) })
 		if i < 0 {
@@ -83,6 +70,9 @@ func encode(args []any, clock int64, keys [][]*shared.Call) []any {
 	args = append(args, appendNumbers(nil, clock, int64(rand.Uint32()|1), flag(keys[0][0].Probe)), listOfKey)
 	for _, list := range lists {
 		args = append(args, list)
+	}
+	if markings := encodeMarkings(keys); markings != nil {
+		args = append(args, markings)
 	}
 	return args
 }
@@ -134,10 +124,7 @@ func decode(keys [][]*shared.Call, reply any, outcome func(error) error) (rest [
 		for run := range runs(keys[k]) {
 			r.readRun(run, clock)
 		}
-		for run := range runs(keys[k]) {
-			r.readMarks(run, clock)
-		}
-		if r.bad {
+		if r.bad || !readMarks(keys[k], r.packed) {
 			shared.SetErr(keys[k], errBadReply)
 		}
 	}
@@ -177,28 +164,6 @@ func (r *reader) readRun(run []*shared.Call, clock int64) {
 		if call.Op.Kind == store.Take {
 			rewind(&call.Result, call.Op.Amount, succeeded-int64(i)-1)
 		}
-	}
-}
-
-// readMarks gives each call of a run the marks as they were right after its own.
-func (r *reader) readMarks(run []*shared.Call, clock int64) {
-	h := run[0].Op.Marking
-	if h == nil {
-		return
-	}
-	var after store.Result
-	r.readResult(h.Limits, clock, &after)
-	var markedLater int64
-	for _, call := range slices.Backward(run) {
-		marked := call.Op.Marked(&call.Result)
-		marks := store.Marks{Generation: after.Generation, Readings: make([]store.Reading, len(after.Readings))}
-		for i, reading := range after.Readings {
-			marks.Readings[i].Current, marks.Readings[i].Previous = max(0, reading.Current-markedLater), reading.Previous
-			if marked > 0 {
-				marks.Readings[i].Stamp = reading.Stamp
-			}
-		}
-		call.Result.Marks, markedLater = marks, markedLater+marked
 	}
 }
 

@@ -2,6 +2,7 @@ package shared
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -116,13 +117,7 @@ func GroupByKey(calls []*Call) [][]*Call {
 	return groups
 }
 
-// MarkLimits returns limits that name the marks of one key's calls, or nil if
-// none of them has a Marking.
-func MarkLimits(group []*Call) *store.Limits {
-	for _, c := range group {
-		if c.Op.Marking != nil {
-			return c.Op.Marking.Limits
-		}
-	}
-	return nil
+// HasMarking reports whether any of the calls has one.
+func HasMarking(calls []*Call) bool {
+	return slices.ContainsFunc(calls, func(c *Call) bool { return c.Op.Marking != nil })
 }

@@ -28,10 +28,9 @@ func (l *line) length() int { return len(l.corrections) + len(l.decisions) }
 
 func shorter(a, b *line) int { return cmp.Compare(a.length(), b.length()) }
 
-// isDecision tells a request's own take from one that only comes to release or renew a mark.
+// isDecision tells a request's own take from a peek that comes to renew or remove a mark.
 func (c *Call) isDecision() bool {
-	h := c.Op.Marking
-	return c.Op.IsTake() && (h == nil || h.Release == 0 && h.Renew == 0)
+	return c.Op.ChargesIfAdmitted() || c.Op.IsTake() && (c.Op.Marking == nil || c.Op.Marking.ID == 0)
 }
 
 // wanted reports whether the call is still worth sending. A decision that nobody

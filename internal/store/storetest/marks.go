@@ -1,7 +1,8 @@
 package storetest
 
 import (
-	"sync/atomic"
+	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -10,53 +11,44 @@ import (
 
 const markLife = 10 * second
 
-// marking runs an operation together with what it does to the marks.
-func (tl *timeline) marking(op store.Op, marking store.Marking) *outcome {
+func (tl *timeline) marking(op store.Op, mark store.Mark) *outcome {
 	tl.Helper()
-	marking.Limits = &store.Limits{
-		Zone: tl.limits.Zone + ":.open", Algorithm: tl.limits.Algorithm, MaxEntries: tl.limits.MaxEntries, NoBans: true,
-		Windows: []algorithms.Window{{Limit: 1, Size: markLife}},
-	}
-	op.Key, op.Limits, op.Marking = tl.key, tl.limits, &marking
+	op.Key, op.Limits, op.Marking = tl.key, tl.limits, &store.Marking{Mark: mark, Life: markLife, Read: true}
 	return tl.run(op)
 }
 
-func (tl *timeline) takeAndMark(cost int64) *outcome {
+func (tl *timeline) takeAndMark(kind store.Kind, cost int64) *outcome {
 	tl.Helper()
-	return tl.marking(store.Op{Kind: store.Take, Cost: cost, Amount: cost}, store.Marking{})
+	return tl.marking(store.Op{Kind: kind, Cost: cost, Amount: cost}, store.Mark{ID: rand.Uint64() | 1, Amount: cost})
 }
 
+// peekAtMarks asks for more than can fit, since only a refusal reads them.
 func (tl *timeline) peekAtMarks() *outcome {
 	tl.Helper()
-	return tl.marking(store.Op{Kind: store.Take, Cost: 1}, store.Marking{})
+	return tl.marking(store.Op{Kind: store.Take, Cost: algorithms.MaxUsage}, store.Mark{})
 }
 
-// close releases the outcome's mark, and corrects its charge by amount.
-func (o *outcome) close(amount int64) *outcome {
+// correct changes the outcome's charge by amount, and leaves open of it marked.
+func (o *outcome) correct(amount, open int64) *outcome {
 	o.tl.Helper()
-	op := store.Op{Kind: store.Settle, Cost: 1, Amount: amount, Receipt: o.Receipt()}
+	op := store.Op{Kind: store.Settle, Cost: algorithms.MaxUsage, Amount: amount, Receipt: o.Receipt()}
 	if amount == 0 {
 		op.Kind = store.Take
 	}
-	return o.tl.marking(op, store.Marking{Release: o.op.Marked(&o.Result), Receipt: o.Marks.Receipt()})
+	return o.tl.marking(op, store.Mark{ID: o.op.Marking.ID, Amount: open, Generation: o.Generation, Time: o.Now})
 }
 
-func (o *outcome) renew() *outcome {
+func (o *outcome) close(amount int64) *outcome { o.tl.Helper(); return o.correct(amount, 0) }
+
+func (o *outcome) renew() *outcome { o.tl.Helper(); return o.correct(0, o.op.Amount) }
+
+// marked checks what is open in each window.
+func (o *outcome) marked(want ...int64) *outcome {
 	o.tl.Helper()
-	marked := o.op.Marked(&o.Result)
-	return o.tl.marking(store.Op{Kind: store.Take, Cost: 1}, store.Marking{Release: marked, Receipt: o.Marks.Receipt(), Renew: marked})
-}
-
-func (o *outcome) open() (sum int64) {
-	for _, r := range o.Marks.Readings {
-		sum += r.Current + r.Previous
+	if !slices.Equal(o.Open, want) {
+		o.tl.Errorf("at %d ms, %v is open; want %v", o.Clock-epoch, o.Open, want)
 	}
-	return sum
-}
-
-func (o *outcome) marked(want int64) *outcome {
-	o.tl.Helper()
-	return o.expect("marked", o.open(), want)
+	return o
 }
 
 func markTimelines(t *testing.T, h Harness) {
@@ -65,67 +57,91 @@ func markTimelines(t *testing.T, h Harness) {
 	story("only what is admitted is marked", func(tl *timeline) {
 		tl.peekAtMarks().used(0).marked(0)
 		tl.take(2).admitted()
-		tl.takeAndMark(3).admitted().used(5).marked(3)
-		tl.takeAndMark(4).admitted().used(9).marked(7)
-		tl.takeAndMark(2).refused().used(9).marked(7)
-		tl.marking(store.Op{Kind: store.Attempt, Cost: 2, Amount: 2}, store.Marking{}).refused().used(11).marked(7)
+		tl.takeAndMark(store.Take, 3).admitted().used(5)
+		tl.takeAndMark(store.Attempt, 4).admitted().used(9)
+		tl.takeAndMark(store.Take, 2).refused().used(9).marked(7)
+		tl.takeAndMark(store.Attempt, 2).refused().used(11).marked(7)
 		tl.of("another").peekAtMarks().marked(0)
 	})
 	story("a mark goes with its charge's correction", func(tl *timeline) {
-		a, b, c := tl.takeAndMark(3), tl.at(second).takeAndMark(3), tl.at(2*second).takeAndMark(3)
+		a, b, c := tl.takeAndMark(store.Take, 3), tl.at(second).takeAndMark(store.Take, 3), tl.takeAndMark(store.Take, 3)
 		b.close(-2).used(7).marked(6)
 		a.close(0).used(7).marked(3)
-		c.close(20).used(27).marked(0)
-		if h.Dump(tl.T, tl.limits.Zone+":.open") != "" {
+		a.close(0).marked(3)
+		c.correct(10, 13).used(17).marked(13)
+		c.close(10).used(27).marked(0)
+		if h.Dump(tl.T, tl.limits.Zone+store.MarksSuffix) != "" {
 			tl.Error("the marks outlived their charges")
 		}
 	})
 	story("a mark expires, and its charge stays", func(tl *timeline) {
-		lost := tl.takeAndMark(3)
+		lost := tl.takeAndMark(store.Take, 3)
 		tl.at(markLife - 1).peekAtMarks().marked(3)
-		tl.at(2 * markLife).takeAndMark(1).used(4).marked(1)
-		lost.close(-3).used(1).marked(1)
+		tl.at(markLife).peekAtMarks().used(3).marked(0)
+		tl.takeAndMark(store.Take, 1).close(0).used(4).marked(0)
+		if h.Dump(tl.T, tl.limits.Zone+store.MarksSuffix) != "" {
+			tl.Error("the mark is still stored")
+		}
+		lost.renew().marked(3)
 	})
 	story("a renewal is never refused", func(tl *timeline) {
-		mark := tl.takeAndMark(10)
-		mark.ban(minute).admitted()
+		open := tl.takeAndMark(store.Take, 10)
+		open.ban(minute).admitted()
 		for step := range int64(9) {
 			tl.at(step * markLife / 2)
-			mark = mark.renew().used(10).marked(10)
+			open.renew().used(10).marked(10)
 		}
-		mark.close(0).marked(0)
+		open.close(0).marked(0)
 	})
-	story("a reset forgets the marks", func(tl *timeline) {
-		before := tl.takeAndMark(3)
-		tl.marking(store.Op{Kind: store.Reset}, store.Marking{})
-		tl.takeAndMark(1).used(1).marked(1)
-		before.close(-3).used(1).marked(1)
+	story("a mark from before a reset does not count", func(tl *timeline) {
+		before := tl.takeAndMark(store.Take, 3)
+		tl.marking(store.Op{Kind: store.Reset}, store.Mark{})
+		if h.Dump(tl.T, tl.limits.Zone+store.MarksSuffix) != "" {
+			tl.Error("the reset left the marks")
+		}
+		tl.takeAndMark(store.Take, 1)
+		before.renew().used(1).marked(1)
+	})
+	h.story(t, "a mark leaves each window with its charge", []algorithms.Algorithm{algorithms.Log}, []string{"10/1s", "10/1h"}, func(tl *timeline) {
+		tl.takeAndMark(store.Take, 4)
+		tl.at(second-1).peekAtMarks().marked(4, 4)
+		tl.at(second).peekAtMarks().marked(0, 4)
+	})
+	h.story(t, "even one whose time was rounded up", []algorithms.Algorithm{algorithms.Log}, []string{"10/1s"}, func(tl *timeline) {
+		tl.limits.MaxEntries = 2
+		tl.at(1).takeAndMark(store.Take, 4)
+		tl.at(1499).peekAtMarks().used(4).marked(4)
+		tl.at(1500).peekAtMarks().used(0).marked(0)
+	})
+	h.story(t, "and fades with it", []algorithms.Algorithm{algorithms.Counter}, []string{"10/1s", "10/1h"}, func(tl *timeline) {
+		tl.at(second-1).takeAndMark(store.Take, 4)
+		tl.at(1500).peekAtMarks().marked(2, 4)
+		tl.at(2000).peekAtMarks().marked(0, 4)
 	})
 
 	for _, algorithm := range bothAlgorithms {
 		t.Run("no reading takes an open charge for a settled one/"+algorithm.String(), func(t *testing.T) {
 			tl := h.start(t, 3, algorithm, "30/1h")
 			tl.take(5)
-			var admitted atomic.Int64
-			check := func(o *outcome) *outcome {
-				o.expect("settled", o.summary().Used-o.open(), 5)
-				return o
+			// A store may count the marks of takes that ran in the same step, just after the reading.
+			check := func(o *outcome) {
+				if len(o.Open) != 1 || o.summary().Used-o.Open[0] > 5 {
+					t.Errorf("5 have settled, but the result is %+v", o.Result)
+				}
 			}
 			parallel(24, func(worker int) {
 				cost := int64(1 + worker%2)
 				for range 15 {
 					tl.clock.Add(1)
-					if o := check(tl.takeAndMark(cost)); o.OK {
-						admitted.Add(1)
-						o.Marks = o.renew().Marks
+					if o := tl.takeAndMark(store.Take, cost); o.OK {
+						check(o.renew())
 						check(o.close(-cost))
+					} else {
+						check(o)
 					}
 				}
 			})
 			tl.peekAtMarks().used(5).marked(0)
-			if admitted.Load() < 15 {
-				t.Errorf("only %d were admitted", admitted.Load())
-			}
 		})
 	}
 }

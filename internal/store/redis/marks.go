@@ -1,0 +1,66 @@
+package redis
+
+import (
+	"encoding/binary"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
+)
+
+// encodeMarkings returns the last argument of a script, or nil if no call has a Marking.
+func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
+	for k, calls := range keys {
+		if !shared.HasMarking(calls) {
+			continue
+		}
+		packed = append(packed, byte(k+1), 0, 0)
+		start, resultAt := len(packed), 1
+		for run := range runs(calls) {
+			for turn, call := range run {
+				if call.Op.Marking != nil {
+					packed = appendMarking(packed, &call.Op, resultAt, turn+1)
+				}
+			}
+			resultAt += resultBytes(run[0].Op.Limits)
+		}
+		binary.LittleEndian.PutUint16(packed[start-2:], uint16(len(packed)-start))
+	}
+	return packed
+}
+
+func appendMarking(buf []byte, op *store.Op, resultAt, turn int) []byte {
+	m := op.Marking
+	buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(buf, uint16(resultAt)), uint16(turn))
+	for _, set := range [...]bool{m.ID != 0, op.ChargesIfAdmitted(), op.Amount > 0, m.Read} {
+		buf = append(buf, byte(flag(set)))
+	}
+	return ledger.AppendMark(buf, m.Mark, m.Life)
+}
+
+// resultBytes is four numbers, and four more for each window.
+func resultBytes(limits *store.Limits) int { return 4 * numberBytes * (1 + len(limits.Windows)) }
+
+// readMarks completes one key's results from the marks that follow them in the
+// reply. It reports whether those could be read.
+func readMarks(calls []*shared.Call, stored string) bool {
+	if !shared.HasMarking(calls) {
+		return true
+	}
+	marks, err := ledger.DecodeMarks([]byte(stored))
+	if err != nil {
+		return false
+	}
+	for run := range runs(calls) {
+		var open []int64 // equal calls that were refused together see the same
+		for _, call := range run {
+			if m := call.Op.Marking; m != nil && m.Read && !call.Result.OK {
+				if open == nil {
+					open = marks.Open(call.Op.Limits, &call.Result)
+				}
+				call.Result.Open = open
+			}
+		}
+	}
+	return true
+}
