@@ -2,14 +2,14 @@
 -- A key's marks are one string beside it, in the order of their expiry.
 -- internal/store/ledger/marks.go gives a mark's layout, and is what reads them.
 
-local MARK_BYTES, MARK_END_AT = 31, 26
-local STORED_MARK = '<c9I4I6I6I6' -- its name is its version and ID
-local MARKING = '<HHBBBBc9I4I6I6I6'
+local MARK_BYTES, BEFORE_ID, BEFORE_END = 31, 1, 25
+local STORED_MARK = '<Bc8I4I6I6I6'
+local MARKING = '<HHBBBBBc8I4I6I6I6'
 
 -- Returns marks without those that have expired, or that begin at the given places.
 local function without(marks, places)
   local from = 1
-  while from <= #marks and decode('<I6', marks, from + MARK_END_AT - 1) <= clock do
+  while from <= #marks and decode('<I6', marks, from + BEFORE_END) <= clock do
     from = from + MARK_BYTES
   end
   if not places then
@@ -33,22 +33,23 @@ return function(key, results, packed, at, stop)
   end
   local places, added, read, lasts
   while at < stop do
-    local result_at, turn, writes, admits, charges, reads, name, generation, amount, time, life
-    result_at, turn, writes, admits, charges, reads, name, generation, amount, time, life, at = decode(MARKING, packed, at)
+    local result_at, turn, writes, admits, charges, reads, version, id, generation, amount, time, life
+    result_at, turn, writes, admits, charges, reads, version, id, generation, amount, time, life, at = decode(MARKING, packed, at)
     local succeeded, generation_now, now = decode('<ddd', results, result_at)
     read = read or reads == 1 and turn > succeeded
     if writes == 1 and (admits == 0 or turn <= succeeded) then
       lasts = life
-      local place = admits == 0 and marks:find(name, 1, true)
-      if place and place % MARK_BYTES == 1 then
+      -- An ID is random, so a search for it skips through the bytes.
+      local id_at = admits == 0 and marks:find(id, 1, true)
+      if id_at and (id_at - BEFORE_ID) % MARK_BYTES == 1 then
         places = places or {}
-        places[#places + 1] = place
+        places[#places + 1] = id_at - BEFORE_ID
       end
       if charges == 1 then
         generation, time = generation_now, now
       end
       if amount > 0 then
-        added = (added or '') .. encode(STORED_MARK, name, generation, amount, time, clock + life)
+        added = (added or '') .. encode(STORED_MARK, version, id, generation, amount, time, clock + life)
       end
     end
   end
