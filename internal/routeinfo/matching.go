@@ -32,7 +32,13 @@ func behind(route *caddyhttp.Route, inside, rivals forecast) forecast {
 	}
 	return func(r *http.Request) bool {
 		matches := mayMatch(route.MatcherSets, r)
-		return matches && inside != nil && inside(r) || !(matches && excludesRivals) && rivals != nil && rivals(r)
+		switch {
+		case matches && inside != nil && inside(r):
+			return true
+		case matches && excludesRivals:
+			return false
+		}
+		return rivals != nil && rivals(r)
 	}
 }
 

@@ -43,12 +43,11 @@ func (o *outcome) close(amount int64) *outcome { o.tl.Helper(); return o.correct
 func (o *outcome) renew() *outcome { o.tl.Helper(); return o.correct(0, o.op.Amount) }
 
 // marked checks what is open in each window.
-func (o *outcome) marked(want ...int64) *outcome {
+func (o *outcome) marked(want ...int64) {
 	o.tl.Helper()
 	if !slices.Equal(o.Open, want) {
 		o.tl.Errorf("at %d ms, %v is open; want %v", o.Clock-epoch, o.Open, want)
 	}
-	return o
 }
 
 func markTimelines(t *testing.T, h Harness) {
