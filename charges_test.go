@@ -279,6 +279,15 @@ func TestOnlyAZoneThatCanFollowKeepsAChargeOpen(t *testing.T) {
 		"one that a rewrite may lead to": {func(f *fixture, proxy string) string {
 			return f.site("", "route {\n"+first+slowAuth(proxy)+"rewrite / /other\n"+zoneOf("second", "/other 9/1d")+"}")
 		}, true},
+		"or a rewrite in a response's routes": {func(f *fixture, proxy string) string {
+			return f.site("", "route {\n"+first+strings.TrimSpace(proxy)+" {\nhandle_response {\nrewrite * /other\n}\n}\n"+zoneOf("second", "/other 9/1d")+"}")
+		}, true},
+		"or another Host": {func(f *fixture, proxy string) string {
+			return f.site("", "@inner host inner\nroute {\n"+first+slowAuth(proxy)+"request_header host inner\n"+zoneOf("second", "@inner 9/1d")+"}")
+		}, true},
+		"or a placeholder": {func(f *fixture, proxy string) string {
+			return f.site("", "@named path /{vars.name}x\nroute {\n"+first+slowAuth(proxy)+zoneOf("second", "@named 9/1d")+"}")
+		}, true},
 		"one after its handle": {func(f *fixture, proxy string) string {
 			return f.site("", "handle / {\n"+first+"}\nroute {\n"+slowAuth(proxy)+second+"}")
 		}, true},
@@ -319,7 +328,9 @@ func (o *opaque) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhtt
 
 func TestAChargeIsGivenBackThoughTheLaterZoneWasNotForeseen(t *testing.T) {
 	f := newFixture(t)
-	f.load("@named path /{vars.name}\nroute {\n" + zoneOf("first", "2/1d", "ban 1h") + "vars name x\n" + zoneOf("second", "@named 0/1d", "status 403") + "}")
+	f.loadJSON(f.withRoutes(`[{"handle": [{"handler": "sliding_ratelimit", "zone": "first", "limit": 2, "window": "1d", "ban": "1h"},
+		{"handler": "opaque", "routes": [{"handle": [{"handler": "rewrite", "uri": "/y"}]}]}]},
+		{"match": [{"path": ["/y"]}], "handle": [{"handler": "sliding_ratelimit", "zone": "second", "limit": 0, "window": "1d", "status": 403}]}]`))
 	f.expect("403*3", "/x")
 }
 

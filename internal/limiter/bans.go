@@ -13,7 +13,7 @@ func (l *Limiter) ban(refused *call, d Decision, open openCharges) Decision {
 	if l.Ban == 0 || d.Banned() || d.Wait() == algorithms.Never {
 		return d
 	}
-	if refused.shared && l.Settles() && l.state.outages.marksInDoubt(l.state.clock()) {
+	if refused.shared && l.Settles() && l.marksInDoubt(refused.op.Key) {
 		return d
 	}
 	wait := d.Wait()

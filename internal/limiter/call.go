@@ -54,7 +54,6 @@ func (l *Limiter) do(c *call) error {
 	}
 	began := time.Now()
 	err := l.Shared.Do(&c.op, &c.result)
-	l.state.outages.note(err, l.state.clock)
 	if !errors.Is(err, shared.ErrDown) {
 		l.observer.StoreAnswered(time.Since(began), err)
 	}

@@ -36,7 +36,9 @@ func (l *Limiter) fallBack(c *call) (standIn Decision) {
 		_ = l.do(c) // memory never fails
 	case c.op.Kind == store.Attempt && !upheld.Banned():
 		// The attempt counts, and may push the wait further than the store did.
-		c.op.Marking = nil
+		if c.op.Marking != nil {
+			c.op.Marking = newMarking(store.Mark{}, false, true) // it is refused even if it fits here
+		}
 		_ = l.do(c)
 		if c.decision(Refused).Wait() >= upheld.Wait() {
 			return Decision{}

@@ -65,17 +65,17 @@ type Limiter struct {
 	// Shared is nil for a zone that counts in memory.
 	Shared *shared.Store
 
-	state      *State
-	local      memory.Store
-	observer   Observer
-	renewEvery time.Duration
+	state    *State
+	local    memory.Store
+	observer Observer
+	markTimes
 }
 
 // New returns a limiter that counts on from state. It changes nothing in state, so
 // a config that is then rejected leaves no trace.
 func New(policy Policy, state *State, shared *shared.Store, observer Observer) *Limiter {
 	return &Limiter{
-		Policy: policy, Shared: shared, state: state, observer: observer, renewEvery: renewEvery,
+		Policy: policy, Shared: shared, state: state, observer: observer, markTimes: usualMarkTimes,
 		local: memory.Store{Table: state.Table, MaxBytes: policy.MaxBytes},
 	}
 }

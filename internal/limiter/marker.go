@@ -16,10 +16,25 @@ const (
 
 	// localMarkLife is for good, since memory dies with its node.
 	localMarkLife = 100 * algorithms.MaxSize
-
-	renewEvery   = 5 * time.Second
-	renewRetries = 20 // in the time between two renewals, while they fail
 )
+
+// markTimes are a limiter's times for the upkeep of marks.
+type markTimes struct {
+	renewEvery time.Duration
+	retryAfter time.Duration // a renewal that has failed
+
+	// An outage that lasts longOutage can let the marks of running requests expire.
+	// Nodes then have renewWithin to set them again, before any ban starts.
+	longOutage, renewWithin time.Duration
+}
+
+var usualMarkTimes = markTimes{renewEvery: 5 * time.Second, retryAfter: 250 * time.Millisecond, longOutage: 7 * time.Second, renewWithin: time.Second}
+
+// marksInDoubt reports whether a key's open charges may lack their marks in the shared store.
+func (l *Limiter) marksInDoubt(key store.Key) bool {
+	lasted, ago := l.Shared.LastOutage(key)
+	return lasted >= l.longOutage && ago < l.renewWithin
+}
 
 // newMarking returns what sets a mark, in the shared store or in memory.
 func newMarking(m store.Mark, shared, read bool) *store.Marking {
@@ -38,7 +53,7 @@ type marker struct {
 	limits  *store.Limits
 	shared  bool
 
-	// mu is held during a call, so that a renewal cannot come after the removal.
+	// mu is held during a call, so that no renewal is sent after the removal.
 	mu      sync.Mutex
 	mark    store.Mark
 	renewal *time.Timer
@@ -91,8 +106,15 @@ func (m *marker) note(c *call, err error) {
 		m.renewal.Stop()
 	}
 	if m.shared && m.mark.Amount > 0 {
-		m.renewal = time.AfterFunc(m.limiter.renewEvery, m.renew)
+		m.renewal = time.AfterFunc(m.untilRenewal(c, err), m.renew)
 	}
+}
+
+func (m *marker) untilRenewal(last *call, err error) time.Duration {
+	if err != nil || last.result.Unmarked {
+		return m.limiter.retryAfter
+	}
+	return m.limiter.renewEvery
 }
 
 func (m *marker) renew() {
@@ -103,9 +125,6 @@ func (m *marker) renew() {
 	}
 	c := newCall(store.Op{Kind: store.Take, Key: m.key, Limits: m.limits, Cost: 1, Marking: newMarking(m.mark, true, false)}, true)
 	defer c.free()
-	next := m.limiter.renewEvery
-	if m.limiter.do(c) != nil {
-		next /= renewRetries
-	}
-	m.renewal.Reset(next)
+	err := m.limiter.do(c)
+	m.renewal.Reset(m.untilRenewal(c, err))
 }

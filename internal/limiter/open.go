@@ -11,9 +11,9 @@ type openCharges [store.MaxWindows]int64
 
 // openCharges returns what the store's marks say.
 func (c *call) openCharges() (open openCharges) {
-	if c.op.Marking != nil && c.result.Open == nil {
+	if c.result.Unmarked {
 		for i := range open {
-			open[i] = algorithms.MaxUsage // the store could not tell
+			open[i] = algorithms.MaxUsage
 		}
 	}
 	copy(open[:], c.result.Open)

@@ -233,7 +233,7 @@ func TestAMarkLastsAsLongAsItsNodeRenewsIt(t *testing.T) {
 			p.a.renewEvery = time.Millisecond
 			slow := p.begin(p.a, 1, 1)[0]
 			for range 20 {
-				p.clock.Add(renewEvery.Milliseconds())
+				p.clock.Add(usualMarkTimes.renewEvery.Milliseconds())
 				p.awaitRenewal()
 				outcome(p, Crowded)
 			}
@@ -336,14 +336,14 @@ func TestALongOutageLeavesOpenChargesOpen(t *testing.T) {
 	server, clock := testserver.StartRedis(t), newClock()
 	policy := Policy{LateCosts: true, Ban: hour, OnError: OnErrorDeny}
 	a, b := newNode(t, policy, clock, server, time.Minute), newNode(t, policy, clock, server, time.Minute)
-	a.renewEvery = time.Hour
+	a.renewEvery, a.retryAfter = time.Hour, time.Hour
+	b.longOutage, b.renewWithin = time.Nanosecond, time.Hour
 	first, second := a.take(1), a.take(1)
 	defer settleAll([]ticket{first, second}, 0)
 
 	server.Do("acl", "setuser", "default", "-evalsha", "-eval")
 	first.marker.renew()
 	await(t, "the outage", func() bool { return b.take(1).Outcome == Unavailable && !b.storeUp() })
-	b.take(1)
 	clock.Add(2 * markLife)
 	server.Do("acl", "setuser", "default", "+evalsha", "+eval")
 	await(t, "the store", func() bool { return a.storeUp() && b.storeUp() })
@@ -351,13 +351,26 @@ func TestALongOutageLeavesOpenChargesOpen(t *testing.T) {
 	if d := b.take(1); d.Outcome != Refused || d.Banned() {
 		t.Errorf("before the marks are renewed: %+v", d.Decision)
 	}
-	clock.Add(remarkWithin)
+	b.renewWithin = 0
+	clock.Add(freshFor)
 	first.marker.renew()
 	expect(t, b.take(1), Crowded, 1000)
 	first.Close()
 	if d := b.take(1); !d.BanBegan {
 		t.Errorf("once they count as settled: %+v", d.Decision)
 	}
+}
+
+func TestAFailedRenewalIsSoonTriedAgain(t *testing.T) {
+	server := testserver.StartRedis(t)
+	n := newNode(t, Policy{LateCosts: true}, newClock(), server, time.Minute)
+	n.renewEvery, n.retryAfter = time.Hour, time.Millisecond
+	slow := n.take(1)
+	defer slow.Close()
+	server.Kill()
+	slow.marker.renew()
+	server.Start()
+	server.Await(store.MarksSuffix+":log", "keys", "*")
 }
 
 func TestWaitersGetOnErrorWhenTheStoreFails(t *testing.T) {

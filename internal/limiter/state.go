@@ -11,7 +11,6 @@ type State struct {
 	refusals refusals
 	queue    queue
 	tabs     tabs
-	outages  outages
 	stop     chan struct{}
 }
 

@@ -1,10 +1,16 @@
 package routeinfo
 
 import (
+	"cmp"
+	"fmt"
+	"maps"
 	"net/http"
 	"slices"
+	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 )
 
 // forecast reports whether a request may meet something further on. A nil forecast
@@ -26,14 +32,15 @@ func either(a, b forecast) forecast {
 // behind returns the forecast from before a route, given those from inside it and
 // from the later routes of its group.
 func behind(route *caddyhttp.Route, inside, rivals forecast) forecast {
-	excludesRivals := rivals != nil && route.Group != "" && allForeseeable(route.MatcherSets)
+	sets, whole := foreseeable(route.MatcherSets)
+	excludesRivals := rivals != nil && route.Group != "" && whole
 	if inside == nil && !excludesRivals {
 		return rivals
 	}
 	return func(r *http.Request) bool {
-		matches := mayMatch(route.MatcherSets, r)
+		matches, err := sets.AnyMatchWithError(r)
 		switch {
-		case matches && inside != nil && inside(r):
+		case err != nil || matches && inside != nil && inside(r):
 			return true
 		case matches && excludesRivals:
 			return false
@@ -42,37 +49,41 @@ func behind(route *caddyhttp.Route, inside, rivals forecast) forecast {
 	}
 }
 
-// mayMatch takes every matcher to match that cannot be asked ahead of time.
-func mayMatch(sets caddyhttp.MatcherSets, r *http.Request) bool {
-	return len(sets) == 0 || slices.ContainsFunc(sets, func(set caddyhttp.MatcherSet) bool {
-		for _, module := range set {
-			if matcher, ok := module.(caddyhttp.RequestMatcherWithError); ok && foreseeable(matcher) {
-				if matches, err := matcher.MatchWithError(r); !matches && err == nil {
-					return false
-				}
-			}
-		}
-		return true
-	})
+// foreseeable leaves out the matchers that cannot be asked ahead of time, so they
+// are taken to match. whole is whether it has left out none.
+func foreseeable(sets caddyhttp.MatcherSets) (kept caddyhttp.MatcherSets, whole bool) {
+	whole = true
+	for _, set := range sets {
+		known := slices.DeleteFunc(slices.Clone(set), func(matcher any) bool { return !isForeseeable(matcher) })
+		kept, whole = append(kept, known), whole && len(known) == len(set)
+	}
+	return kept, whole
 }
 
-// foreseeable reports whether asking a matcher changes nothing, and whether only a
-// rewrite changes its answer. Headers and variables are set by many handlers.
-func foreseeable(matcher caddyhttp.RequestMatcherWithError) bool {
+// isForeseeable reports whether asking a matcher changes nothing, and whether only a
+// handler that rewrites the request can change its answer.
+func isForeseeable(matcher any) bool {
 	switch m := matcher.(type) {
-	case *caddyhttp.MatchPath, *caddyhttp.MatchHost, *caddyhttp.MatchMethod, *caddyhttp.MatchQuery, *caddyhttp.MatchClientIP, *caddyhttp.MatchRemoteIP:
+	case *caddyhttp.MatchPath, *caddyhttp.MatchHost, *caddyhttp.MatchMethod, *caddyhttp.MatchQuery:
+		return !strings.Contains(fmt.Sprint(m), "{") // any handler can set a placeholder
+	case *caddyhttp.MatchClientIP, *caddyhttp.MatchRemoteIP:
 		return true
 	case *caddyhttp.MatchNot:
-		return allForeseeable(m.MatcherSets)
+		_, whole := foreseeable(m.MatcherSets)
+		return whole
 	}
 	return false
 }
 
-func allForeseeable(sets caddyhttp.MatcherSets) bool {
-	for _, module := range slices.Concat(sets...) {
-		if matcher, ok := module.(caddyhttp.RequestMatcherWithError); !ok || !foreseeable(matcher) {
-			return false
-		}
+// rewrites reports whether a handler changes what those matchers see.
+func rewrites(handler caddyhttp.MiddlewareHandler) bool {
+	switch h := handler.(type) {
+	case *rewrite.Rewrite:
+		return true
+	case *headers.Handler:
+		ops := cmp.Or(h.Request, new(headers.HeaderOps))
+		names := slices.Concat(slices.Collect(maps.Keys(ops.Set)), slices.Collect(maps.Keys(ops.Add)), slices.Collect(maps.Keys(ops.Replace)))
+		return slices.ContainsFunc(names, func(name string) bool { return strings.EqualFold(name, "Host") })
 	}
-	return true
+	return false
 }

@@ -10,7 +10,6 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/intercept"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 )
 
 // Survey knows where one config's limiters stand, and which can follow which. It
@@ -95,9 +94,10 @@ func (s *Survey) walk() {
 // walker goes through one server's routes from the last to the first. Its methods
 // return the forecast of a limiter inside what they walk.
 type walker struct {
-	places   []*Place
-	named    map[string]*caddyhttp.Route
-	invoking map[string]bool
+	places    []*Place
+	named     map[string]*caddyhttp.Route
+	invoking  map[string]bool
+	rewriters int // how many it has met
 }
 
 // way is what is known of the surroundings of a route or handler.
@@ -137,13 +137,18 @@ func (w *walker) handler(handler caddyhttp.MiddlewareHandler, outer way) forecas
 	case *caddyhttp.Invoke:
 		return w.invoke(h.Name, outer)
 	case *reverseproxy.Handler:
+		// These routes can go on to the next handler, as forward_auth's do.
+		before := w.rewriters
 		w.responses(h.HandleResponse, way{outer.ahead, ReverseProxy})
+		if w.rewriters > before {
+			return afterRewrite(outer)
+		}
 	case *intercept.Intercept:
 		w.responses(h.HandleResponse, way{nil, Intercept})
-	case *rewrite.Rewrite:
-		if outer.ahead != nil {
-			return always // the matchers after it will see another request
-		}
+	}
+	if rewrites(handler) {
+		w.rewriters++
+		return afterRewrite(outer)
 	}
 	i := slices.IndexFunc(w.places, func(p *Place) bool { return p.handler == handler })
 	if i < 0 {
@@ -151,6 +156,14 @@ func (w *walker) handler(handler caddyhttp.MiddlewareHandler, outer way) forecas
 	}
 	p := w.places[i]
 	p.reached, p.ahead, p.responder = true, either(p.ahead, outer.ahead), cmp.Or(p.responder, outer.responder)
+	return always
+}
+
+// afterRewrite gives up on the matchers ahead, which will see another request.
+func afterRewrite(outer way) forecast {
+	if outer.ahead == nil {
+		return nil
+	}
 	return always
 }
 

@@ -11,7 +11,7 @@ type Mark struct {
 	Amount int64
 
 	// Generation and Time are those of the result that made the charge. A mark counts
-	// in a window for as long as that charge does, and so not after a reset.
+	// in a window for at least as long as that charge does, and not after a reset.
 	Generation uint32
 	Time       int64
 }

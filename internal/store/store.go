@@ -114,9 +114,12 @@ type Result struct {
 	Readings []Reading
 
 	// Open is how much of each window's usage is marked, if a Marking read that. It can
-	// include takes that ran just afterwards. It is nil if the store could not reach
-	// the marks, and ran the operation without them. It never changes.
+	// include takes that ran just afterwards. It never changes.
 	Open []int64
+
+	// Unmarked is whether the store could not reach the marks, and ran the operation
+	// without its Marking.
+	Unmarked bool
 }
 
 // Reading is the usage of one window. FitEntry is 0 when the result is OK.
@@ -145,7 +148,7 @@ func (r *Result) Status(op *Op, i int) algorithms.Status {
 	return op.Limits.Algorithm.Status(op.Limits.Windows[i], r.Readings[i].Reading, cost, r.Now, r.Clock)
 }
 
-// Set makes r a copy of other that shares no memory with it.
+// Set makes r a copy of other that shares none of its readings.
 func (r *Result) Set(other *Result) {
 	readings := append(r.Readings[:0], other.Readings...)
 	*r = *other

@@ -84,7 +84,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 		// While a slot moves, a Cluster runs nothing on two of its keys. The count matters more.
 		calls := slices.Concat(cmd.keys...)
 		for _, call := range calls {
-			call.Op.Marking = nil
+			call.Op.Marking, call.Result.Unmarked = nil, true
 		}
 		return c.pack(calls)
 	default:

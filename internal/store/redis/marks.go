@@ -2,6 +2,7 @@ package redis
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
@@ -15,11 +16,14 @@ func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
 			continue
 		}
 		packed = append(packed, byte(k+1), 0, 0)
-		start, resultAt := len(packed), 1
+		start, resultAt, later := len(packed), 1, calls
 		for run := range runs(calls) {
 			for turn, call := range run {
-				if call.Op.Marking != nil {
-					packed = appendMarking(packed, &call.Op, resultAt, turn+1)
+				later = later[1:]
+				if m := call.Op.Marking; m != nil {
+					// The script looks only among the stored marks, so of two with one ID the last alone is written.
+					writes := m.ID != 0 && !slices.ContainsFunc(later, func(c *shared.Call) bool { return c.Op.Marking != nil && c.Op.Marking.ID == m.ID })
+					packed = appendMarking(packed, &call.Op, resultAt, turn+1, writes)
 				}
 			}
 			resultAt += resultBytes(run[0].Op.Limits)
@@ -29,10 +33,10 @@ func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
 	return packed
 }
 
-func appendMarking(buf []byte, op *store.Op, resultAt, turn int) []byte {
+func appendMarking(buf []byte, op *store.Op, resultAt, turn int, writes bool) []byte {
 	m := op.Marking
 	buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(buf, uint16(resultAt)), uint16(turn))
-	for _, set := range [...]bool{m.ID != 0, op.ChargesIfAdmitted(), op.Amount > 0, m.Read} {
+	for _, set := range [...]bool{writes, op.ChargesIfAdmitted(), op.Amount > 0, m.Read} {
 		buf = append(buf, byte(flag(set)))
 	}
 	return ledger.AppendMark(buf, m.Mark, m.Life)

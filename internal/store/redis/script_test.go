@@ -165,6 +165,24 @@ func TestEachTakeOfABatchGetsItsOwnMark(t *testing.T) {
 	}
 }
 
+func TestOfOneIDsMarkingsInABatchTheLastStands(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	first := marking(take(algorithms.Log, 1, 1, hour), 1)
+	f.run(first)
+	leaving := func(amount int64) *shared.Call {
+		call := marking(take(algorithms.Log, 1, 1, hour), 1)
+		call.Op.Amount, call.Op.Marking.Mark = 0, store.Mark{ID: 1, Amount: amount, Generation: first.Result.Generation, Time: f.now}
+		return call
+	}
+	for _, last := range []*shared.Call{leaving(1), leaving(0)} {
+		f.run(leaving(1), leaving(1), last)
+		if want := last.Op.Marking.Amount; len(last.Result.Open) != 1 || last.Result.Open[0] != want {
+			t.Errorf("%v is open; want %d", last.Result.Open, want)
+		}
+	}
+}
+
 func TestMarkingsCountAsAScriptsWork(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)

@@ -17,7 +17,12 @@ type health struct {
 
 	// inquiries has the shards that are being probed.
 	inquiries map[string]*inquiry
+
+	// ended has each shard's last outage that is over, for some zones at least.
+	ended map[string]span
 }
+
+type span struct{ from, to time.Time }
 
 // inquiry lasts from a shard's first failed call until all is well again.
 type inquiry struct {
@@ -41,7 +46,9 @@ type outage struct {
 	key  store.Key
 }
 
-func newHealth() health { return health{zones: map[Keyspace]int{}, inquiries: map[string]*inquiry{}} }
+func newHealth() health {
+	return health{zones: map[Keyspace]int{}, inquiries: map[string]*inquiry{}, ended: map[string]span{}}
+}
 
 func (q *inquiry) covers(zone Keyspace) bool {
 	return q != nil && q.outage != nil && !q.outage.spared[zone]
@@ -74,6 +81,18 @@ func (s *Store) Up(zone Keyspace) bool {
 		}
 	}
 	return true
+}
+
+// LastOutage returns how long the shard that holds key was last down, and how long ago
+// that ended. It has lasted no time if there was none.
+func (s *Store) LastOutage(key store.Key) (lasted, ago time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.session == nil {
+		return 0, 0
+	}
+	last := s.health.ended[s.session.backend.Route(key)]
+	return last.to.Sub(last.from), s.probeClock.now().Sub(last.to)
 }
 
 // Check probes every zone on every shard, in the background.
@@ -146,6 +165,9 @@ func (s *Store) setOutage(shard string, q *inquiry, o *outage, cause error) {
 	// What failed before this has been accounted for, or dates from the outage.
 	covered := func(zone Keyspace, _ suspect) bool { return q.covers(zone) }
 	maps.DeleteFunc(q.suspects, covered)
+	if q.outage != nil && cause == nil {
+		s.health.ended[shard] = span{q.outage.began, s.probeClock.now()}
+	}
 	q.outage = o
 	maps.DeleteFunc(q.suspects, covered)
 	if cause != nil && len(o.spared) == 0 && s.session != nil {

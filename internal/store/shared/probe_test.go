@@ -137,6 +137,9 @@ func TestTwoFailedProbesTakeAStoreDownAndOneBringsItBack(t *testing.T) {
 	b.resume()
 	b.awaitNews(2)
 	b.expect(true, true, "[down [] up after 800ms]")
+	if lasted, ago := b.LastOutage(takeOf(1).Key); lasted != 800*time.Millisecond || ago != 0 {
+		t.Errorf("the outage lasted %s, until %s ago", lasted, ago)
+	}
 }
 
 func TestOneFailedProbeIsAHiccup(t *testing.T) {

@@ -33,9 +33,13 @@ func (c *Call) isDecision() bool {
 	return c.Op.ChargesIfAdmitted() || c.Op.IsTake() && (c.Op.Marking == nil || c.Op.Marking.ID == 0)
 }
 
+func (c *Call) isRenewal() bool {
+	return c.Op.Amount == 0 && c.Op.Marking != nil && c.Op.Marking.Amount > 0
+}
+
 // wanted reports whether the call is still worth sending. A decision that nobody
-// waits for must not be charged, but a refund is as good late.
-func (c *Call) wanted() bool { return !c.released || !c.isDecision() && !c.Probe }
+// waits for must not be charged, and such a renewal is made anew. A refund is as good late.
+func (c *Call) wanted() bool { return !c.released || !c.isDecision() && !c.Probe && !c.isRenewal() }
 
 func (q *queue) placeOf(c *Call) *[]*Call {
 	if c.Probe {
