@@ -4,6 +4,7 @@ package limiter
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -69,13 +70,18 @@ type Limiter struct {
 	local    memory.Store
 	observer Observer
 	markTimes
+
+	// number tells this config's limiter from the zone's others.
+	number uint64
 }
+
+var limiters atomic.Uint64
 
 // New returns a limiter that counts on from state. It changes nothing in state, so
 // a config that is then rejected leaves no trace.
 func New(policy Policy, state *State, shared *shared.Store, observer Observer) *Limiter {
 	return &Limiter{
-		Policy: policy, Shared: shared, state: state, observer: observer, markTimes: usualMarkTimes,
+		Policy: policy, Shared: shared, state: state, observer: observer, markTimes: usualMarkTimes, number: limiters.Add(1),
 		local: memory.Store{Table: state.Table, MaxBytes: policy.MaxBytes},
 	}
 }
@@ -133,7 +139,7 @@ func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (Decision, *H
 	var before memo
 	if l.Shared != nil {
 		var repeated Decision
-		repeated, before = l.state.refusals.recall(r, l.state.clock())
+		repeated, before = l.state.refusals.recall(l.number, r, l.state.clock())
 		if repeated.Outcome != Undecided {
 			return repeated, nil
 		}

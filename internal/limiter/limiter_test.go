@@ -127,6 +127,21 @@ func TestARefusalIsRememberedForASecondAtMost(t *testing.T) {
 	expect(t, a.take(1), Allowed, 0)
 }
 
+func TestARefusalIsRepeatedForEqualLimitsButNotAfterAReload(t *testing.T) {
+	n := newNode(t, Policy{}, newClock(), testserver.StartRedis(t), time.Minute)
+	for range 3 {
+		n.take(1)
+	}
+	n.limits = new(*n.limits)
+	expect(t, n.take(1), Refused, 60_000)
+	repeated := n.calls.Load()
+	n.Limiter = New(n.Policy, n.state, n.Shared, n)
+	expect(t, n.take(1), Refused, 60_000)
+	if reloaded := n.calls.Load(); repeated != 3 || reloaded != 4 {
+		t.Errorf("%d calls, and %d after the reload; want 3 and 4", repeated, reloaded)
+	}
+}
+
 func TestARefundGoesToTheStoreThatTookTheCharge(t *testing.T) {
 	server := testserver.StartRedis(t)
 	n := newNode(t, Policy{OnError: OnErrorLocal}, newClock(), server, time.Minute)

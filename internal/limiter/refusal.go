@@ -13,6 +13,7 @@ const mapEntryBytes = 56
 // refusal is what the store said. Only its ends change, under the lock.
 type refusal struct {
 	decision Decision
+	limiter  uint64 // the number of the one that asked
 	cost     int64
 	learned  int64
 

@@ -63,14 +63,15 @@ func (rs *refusals) memoLocked(key store.Key, now int64) memo {
 }
 
 // recall repeats a refusal if the store has just refused the very same question.
-// Other limits or another cost go to the store, with the memo.
-func (rs *refusals) recall(request Request, now int64) (Decision, memo) {
+// Other limits, another cost or another config go to the store, with the memo: a
+// reload may have brought another store, or another way to count.
+func (rs *refusals) recall(limiter uint64, request Request, now int64) (Decision, memo) {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	m := rs.memoLocked(request.Key, now)
 	switch r := m.known; {
 	case r == nil:
-	case now < r.freshEnds && r.cost == request.need() && r.decision.Limits.Equal(request.Limits):
+	case now < r.freshEnds && r.limiter == limiter && r.cost == request.need() && r.decision.Limits.Equal(request.Limits):
 		return r.repeat(now), m
 	default:
 		r.freshEnds = 0 // this request may well be charged, and outdate it
@@ -104,7 +105,7 @@ func (rs *refusals) uphold(op *store.Op, now int64) Decision {
 func (l *Limiter) remember(c *call, d Decision, m memo, repeatable bool) {
 	// The store decided at some time between asked and now. Counting from the
 	// former refuses no rightful retry, and from the latter promises none too soon.
-	r := &refusal{decision: d, cost: c.op.Cost, learned: l.state.clock()}
+	r := &refusal{decision: d, limiter: l.number, cost: c.op.Cost, learned: l.state.clock()}
 	if repeatable {
 		r.freshEnds = m.asked + min(d.Wait(), freshFor)
 	}
