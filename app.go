@@ -109,7 +109,7 @@ func (a *app) newZone(name string, d *definition) (*httplimit.Zone, error) {
 		return limiter.NewState(r.Clock)
 	}, (*limiter.State).Close)
 	if r.Shared != nil {
-		r.Overrides = keep(a, sharedBookID{id, r.Shared}, func() *override.Book {
+		r.Overrides = keep(a, sharedBookID{id, r.Shared}, func() *override.Table {
 			book := override.NewShared(r.Shared, shared.Keyspace{Zone: name, Algorithm: d.Algorithm}, r.Clock, r.State.Wake)
 			if running := runningZones()[name]; running != nil {
 				book.Inherit(running.Limiter.Overrides) // a store's block is often changed during an outage
@@ -117,7 +117,7 @@ func (a *app) newZone(name string, d *definition) (*httplimit.Zone, error) {
 			return book
 		}, nil)
 	} else {
-		r.Overrides = keep(a, memoryBookID(name), func() *override.Book {
+		r.Overrides = keep(a, memoryBookID(name), func() *override.Table {
 			newBook = true
 			return override.New(r.Clock)
 		}, nil)

@@ -14,7 +14,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
@@ -100,7 +100,7 @@ func (f *fixture) awaitWaiters(zone string, want int) {
 }
 
 // inspect reads what the store holds of the usual client.
-func (f *fixture) inspect(zone string) limiter.Decision {
+func (f *fixture) inspect(zone string) decision.Decision {
 	f.Helper()
 	z := f.zone(zone)
 	k, mistake := z.Key.FromAddress("192.0.2.1")

@@ -56,13 +56,13 @@ func longestScripts(s *session, server *testserver.Redis) {
 			limits.Slots, limits.HasSlots = int64(open), true
 			for range open {
 				call := takes(limits, 1, 1)[0]
-				call.Op.Marking = &store.Marking{Mark: store.Mark{ID: rand.Uint64() | 1, Amount: 1, Slot: true}, Claim: true, Life: hour}
+				call.Op.Tracking = &store.Tracking{InFlight: store.InFlight{ID: rand.Uint64() | 1, Amount: 1, Slot: true}, Claim: true, Life: hour}
 				calls = append(calls, call)
 			}
 			run(calls)
 			for _, call := range calls {
 				call.Op.Kind, call.Op.Amount, call.Op.Receipt = store.Settle, -1, call.Result.Receipt()
-				call.Op.Marking = &store.Marking{Mark: store.Mark{ID: call.Op.Marking.ID}, Life: hour}
+				call.Op.Tracking = &store.Tracking{InFlight: store.InFlight{ID: call.Op.Tracking.ID}, Life: hour}
 			}
 			return calls[open-last:]
 		}

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 )
 
 // The fields, in the spelling of http.Header's keys. The first two are lists.
@@ -85,7 +85,7 @@ func (f *Fields) Write(h http.Header, reports []Report) {
 func compose(reports []Report) (values [len(names)]string) {
 	refusal := len(reports) > 0 && reports[len(reports)-1].refuses()
 	var styles Styles
-	var tightest limiter.Standing
+	var tightest decision.Standing
 	var limit string
 	state := make([]byte, 0, 128)
 
@@ -105,7 +105,7 @@ func compose(reports []Report) (values [len(names)]string) {
 			} else if r.Decision.Passes() || s.Wait == 0 {
 				continue // a refusal tells only of the rates that refuse
 			}
-			if r.Styles != 0 && (limit == "" || limiter.Tighter(s, tightest)) {
+			if r.Styles != 0 && (limit == "" || decision.Tighter(s, tightest)) {
 				tightest, limit = s, r.Policy.limits[i]
 			}
 			if listed {

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
@@ -82,7 +82,7 @@ func NewPolicy(limits *store.Limits) *Policy {
 type Report struct {
 	Styles   Styles
 	Policy   *Policy
-	Decision *limiter.Decision
+	Decision *decision.Decision
 }
 
 // isHiddenBy reports whether a later report has an item that draft-12 takes for one of r's.
@@ -93,7 +93,7 @@ func (r Report) isHiddenBy(later Report) bool {
 }
 
 // refuses leaves out a missing key, which says nothing about any zone's quota.
-func (r Report) refuses() bool { return !r.Decision.Passes() && r.Decision.Outcome != limiter.Keyless }
+func (r Report) refuses() bool { return !r.Decision.Passes() && r.Decision.Outcome != decision.Keyless }
 
 // Seconds rounds milliseconds up, so that a client never comes back too soon.
 func Seconds(millis int64) int64 { return (millis + 999) / 1000 }

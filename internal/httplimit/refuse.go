@@ -15,7 +15,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/body"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 )
 
@@ -72,9 +72,9 @@ func (v *visit) reason() *reason {
 	switch {
 	case v.problem != 0:
 		return bodyReasons[v.problem]
-	case v.decision.Outcome == limiter.Keyless:
+	case v.decision.Outcome == decision.Keyless:
 		return keyless
-	case v.decision.Outcome == limiter.Unavailable:
+	case v.decision.Outcome == decision.Unavailable:
 		return unavailable
 	}
 	return overLimit
@@ -91,12 +91,12 @@ func (why refusal) message() string {
 }
 
 // retryAfter returns the seconds to tell a refused client, or 0 if it is no use to retry.
-func (o *Options) retryAfter(d limiter.Decision) int32 {
+func (o *Options) retryAfter(d decision.Decision) int32 {
 	var wait int64
 	switch {
-	case d.Passes() || d.Outcome == limiter.Keyless || d.Wait() == algorithms.Never:
+	case d.Passes() || d.Outcome == decision.Keyless || d.Wait() == algorithms.Never:
 		return 0
-	case d.Outcome == limiter.Unavailable:
+	case d.Outcome == decision.Unavailable:
 		wait = time.Second.Milliseconds()
 	default:
 		wait = d.Wait()

@@ -11,6 +11,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 )
 
@@ -127,13 +128,13 @@ func (g *Gate) decide(x *exchange, r *http.Request, c *claim) *visit {
 
 	switch {
 	case c.problem == body.NoRoom:
-		v.decision.Outcome = limiter.Unavailable
+		v.decision.Outcome = decision.Unavailable
 	case c.keyless:
-		v.decision.Outcome = limiter.Keyless
+		v.decision.Outcome = decision.Keyless
 	default:
 		v.decision, v.hold = z.Limiter.Take(r.Context(), asked)
 	}
-	if v.decision.Outcome == limiter.Unlimited {
+	if v.decision.Outcome == decision.Unlimited {
 		return nil
 	}
 	v.retryAfter = g.options.retryAfter(v.decision)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/meter"
 )
 
@@ -46,12 +47,12 @@ func askUncompressed(r *http.Request) (restore func()) {
 func (w *watcher) isMetering() bool { return w.settlement != nil && w.settlement.meter != nil }
 
 // settle closes the charge by what the response's head says, or has its body read for that.
-func (w *watcher) settle(status int) limiter.Decision {
+func (w *watcher) settle(status int) decision.Decision {
 	v := w.visit
 	z, hold := v.gate.zone, v.hold
 	if !z.Settles() {
 		hold.Close() // no zone can refuse the request any more
-		return limiter.Decision{}
+		return decision.Decision{}
 	}
 
 	stated, refuser := w.Header().Get(z.CostHeader), w.exchange.refuser()
@@ -63,7 +64,7 @@ func (w *watcher) settle(status int) limiter.Decision {
 
 	switch counts := !byStatus || isListed(z.Statuses, status); {
 	case counts && refuser == nil && w.startMeter(status):
-		return limiter.Decision{}
+		return decision.Decision{}
 	case !byStatus:
 		return hold.Settle(cost)
 	case counts:
@@ -91,7 +92,7 @@ func (w *watcher) startMeter(status int) bool {
 	return true
 }
 
-func (w *watcher) settleByMeter(whole bool) limiter.Decision {
+func (w *watcher) settleByMeter(whole bool) decision.Decision {
 	s, hold := w.settlement, w.visit.hold
 	found := s.meter.Close()
 	s.meter = nil

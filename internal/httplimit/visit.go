@@ -4,6 +4,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/body"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 )
@@ -15,7 +16,7 @@ type visit struct {
 	key  store.Key
 	cost int64
 
-	decision   limiter.Decision
+	decision   decision.Decision
 	hold       *limiter.Hold // nil if it has no slot, and its charge can never change
 	next       *visit
 	retryAfter int32 // seconds, as sent; 0 for none
@@ -59,8 +60,8 @@ func (v *visit) needsWatching() bool {
 func (v *visit) hasSlot() bool { return v.hold != nil && v.hold.HasSlot() }
 
 // update takes the decision that a correction gave, and reports whether there is one.
-func (v *visit) update(d limiter.Decision) bool {
-	if d.Outcome == limiter.Undecided {
+func (v *visit) update(d decision.Decision) bool {
+	if d.Outcome == decision.Undecided {
 		return false
 	}
 	d.Waited = v.decision.Waited
@@ -105,7 +106,7 @@ func (v *visit) covers(later *visit) bool {
 func (v *visit) makeWayFor(later *visit) (paid int64) {
 	v.replaced = true
 	switch {
-	case v.isFinalFor(later) && v.decision.Outcome == limiter.Allowed:
+	case v.isFinalFor(later) && v.decision.Outcome == decision.Allowed:
 		return v.cost
 	case v.hold != nil:
 		v.hold.Cancel()
@@ -131,5 +132,5 @@ func (v *visit) tighterThan(other *visit) bool {
 	if v.decision.Rates() == 0 || other.decision.Rates() == 0 {
 		return v.decision.Rates() > 0
 	}
-	return limiter.Tighter(v.decision.Tightest(), other.decision.Tightest())
+	return decision.Tighter(v.decision.Tightest(), other.decision.Tightest())
 }

@@ -51,7 +51,7 @@ type Zone struct {
 // Resources are what a zone uses, and does not own.
 type Resources struct {
 	State     *limiter.State
-	Overrides *override.Book
+	Overrides *override.Table
 	History   *telemetry.History
 	Output    telemetry.Output
 	Clock     func() int64

@@ -5,6 +5,7 @@ import (
 	"math"
 	"net/netip"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 )
@@ -24,14 +25,14 @@ const (
 
 func (l *Limiter) readNote(key store.Key, limits *store.Limits, name string) string {
 	var result store.Result
-	if l.remote.Do(&store.Op{Kind: store.Note, Key: key, Limits: limits, Notes: &store.Notes{Names: []string{name}}}, &result) != nil {
+	if l.remote.Do(&store.Op{Kind: store.Metadata, Key: key, Limits: limits, Metadata: &store.MetadataOp{Names: []string{name}}}, &result) != nil {
 		return ""
 	}
 	return result.Texts[0]
 }
 
 func (l *Limiter) writeNotes(key store.Key, limits *store.Limits, names []string, writes ...store.Write) error {
-	return l.remote.Do(&store.Op{Kind: store.Note, Key: key, Limits: limits, Notes: &store.Notes{Names: names, Writes: writes}}, new(store.Result))
+	return l.remote.Do(&store.Op{Kind: store.Metadata, Key: key, Limits: limits, Metadata: &store.MetadataOp{Names: names, Writes: writes}}, new(store.Result))
 }
 
 func (l *Limiter) forgetBanRecord(key store.Key, limits *store.Limits) error {
@@ -43,12 +44,12 @@ func (l *Limiter) forgetBanRecord(key store.Key, limits *store.Limits) error {
 }
 
 // KeepAddress stores the address of a key whose ban d has begun.
-func (l *Limiter) KeepAddress(key store.Key, address netip.Prefix, d Decision) {
+func (l *Limiter) KeepAddress(key store.Key, address netip.Prefix, d decision.Decision) {
 	switch {
 	case !address.IsValid():
 	case l.Shared == nil:
 		l.local.EditBanRecord(key, func(r *memory.BanRecord) { r.Address = address })
-	case d.Source == FromStore:
+	case d.Source == decision.FromStore:
 		_ = l.writeNotes(key, d.Limits, []string{addressNote}, store.Write{Text: address.String(), Life: d.BanLeft})
 	}
 }

@@ -5,13 +5,14 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 // ban bans a key that d refuses, for the zone's duration or for the wait that its
 // settled usage gives in a sliding window, if that is longer. A calendar window's could
 // outlast an upgrade by weeks. If the store fails, the refusal stands without a ban.
-func (l *Limiter) ban(refused *call, d Decision, open openCharges) Decision {
+func (l *Limiter) ban(refused *call, d decision.Decision, open openCharges) decision.Decision {
 	if l.Ban == 0 || d.Banned() || d.Wait() == algorithms.Never {
 		return d
 	}
@@ -43,7 +44,7 @@ func (l *Limiter) ban(refused *call, d Decision, open openCharges) Decision {
 	if d.BanBegan {
 		l.countBan(c, earlier)
 	}
-	return d.withBan(c.result.BannedUntil, refused.result.Clock)
+	return d.WithBan(c.result.BannedUntil, refused.result.Clock)
 }
 
 // settledWait returns the wait that a refused call would have without the open

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
@@ -36,27 +37,27 @@ func (l *Limiter) newTake(kind store.Kind, r Request, amount int64) *call {
 	if !marksCharges && !r.Limits.HasSlots {
 		return c
 	}
-	mark := store.Mark{Slot: r.Limits.HasSlots && !r.NoSlot}
+	mark := store.InFlight{Slot: r.Limits.HasSlots && !r.NoSlot}
 	if marksCharges {
 		mark.Amount = amount
 	}
 	if !mark.Empty() {
 		mark.ID = newMarkID()
 	}
-	c.op.Marking = newMarking(mark, c.shared, marksCharges)
-	c.op.Marking.Claim = mark.Slot
+	c.op.Tracking = newMarking(mark, c.shared, marksCharges)
+	c.op.Tracking.Claim = mark.Slot
 	return c
 }
 
 // decision returns the result's numbers as they are.
-func (c *call) decision(outcome Outcome) Decision {
+func (c *call) decision(outcome decision.Outcome) decision.Decision {
 	return c.decisionWith(outcome, c.status)
 }
 
-func (c *call) decisionWith(outcome Outcome, statusOf func(i int) algorithms.Status) Decision {
-	d := newDecision(outcome, c.op.Limits, statusOf).withBan(c.result.BannedUntil, c.result.Clock)
+func (c *call) decisionWith(outcome decision.Outcome, statusOf func(i int) algorithms.Status) decision.Decision {
+	d := decision.New(outcome, c.op.Limits, statusOf).WithBan(c.result.BannedUntil, c.result.Clock)
 	if c.shared {
-		d.Source = FromStore
+		d.Source = decision.FromStore
 	}
 	return d
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/postgres"
@@ -185,7 +186,7 @@ func (f *fleet) passes(m *member, want, sent int) (last ticket) {
 	got := 0
 	for range sent {
 		last = f.send(m, 1)
-		if last.Outcome == Allowed {
+		if last.Outcome == decision.Allowed {
 			got++
 		}
 	}
@@ -202,8 +203,8 @@ func (f *fleet) used() int64 {
 }
 
 // read asks the store itself, whatever the nodes' ways to it.
-func (f *fleet) read() Decision {
-	c := newCall(store.Op{Key: f.key, Limits: f.limits, Cost: 1, Marking: new(store.Marking)}, false)
+func (f *fleet) read() decision.Decision {
+	c := newCall(store.Op{Key: f.key, Limits: f.limits, Cost: 1, Tracking: new(store.Tracking)}, false)
 	var from store.Store = f.store
 	if f.store == nil {
 		from = &f.a.local
@@ -211,7 +212,7 @@ func (f *fleet) read() Decision {
 	if err := from.Do(&c.op, &c.result); err != nil {
 		f.Fatal(err)
 	}
-	return c.decision(Allowed)
+	return c.decision(decision.Allowed)
 }
 
 func (f *fleet) hasUsed(want int64) {

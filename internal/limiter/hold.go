@@ -1,6 +1,9 @@
 package limiter
 
-import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+import (
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
 
 // Hold is what a request has while it runs: its charge while that is open, and its slot.
 // The charge can be adjusted any number of times, and is closed once: after that it never
@@ -99,16 +102,16 @@ func (h *Hold) charged() (sum int64) {
 }
 
 // Adjust corrects the charge to cost, even past the limit, and leaves it open.
-func (h *Hold) Adjust(cost int64) Decision {
+func (h *Hold) Adjust(cost int64) decision.Decision {
 	if h.closed || h.free || cost == h.charged() {
-		return Decision{}
+		return decision.Decision{}
 	}
 	c := h.correct(cost, cost, false)
 	if c == nil {
-		return Decision{}
+		return decision.Decision{}
 	}
 	defer c.free()
-	return c.decision(Allowed)
+	return c.decision(decision.Allowed)
 }
 
 // Close lets the charge stand.
@@ -118,10 +121,10 @@ func (h *Hold) Close() { h.Settle(h.charged()) }
 func (h *Hold) End() { h.EndAt(h.charged(), false) }
 
 // Cancel gives back an open charge, and frees the slot.
-func (h *Hold) Cancel() Decision { return h.EndAt(0, false) }
+func (h *Hold) Cancel() decision.Decision { return h.EndAt(0, false) }
 
 // EndAt is Settle, or SettleMatch if the status matched, and frees the slot.
-func (h *Hold) EndAt(cost int64, matched bool) Decision {
+func (h *Hold) EndAt(cost int64, matched bool) decision.Decision {
 	if h.slot {
 		h.slot = false // if settling calls the store, the slot goes in the same step
 		defer h.freeSlot()
@@ -130,38 +133,38 @@ func (h *Hold) EndAt(cost int64, matched bool) Decision {
 }
 
 // Settle corrects the charge to the request's true cost, and closes it.
-func (h *Hold) Settle(cost int64) Decision { return h.close(cost, false) }
+func (h *Hold) Settle(cost int64) decision.Decision { return h.close(cost, false) }
 
 // SettleMatch is Settle for a request whose status the zone counts. It begins a ban
 // if settled usage is then at the limit.
-func (h *Hold) SettleMatch(cost int64) Decision { return h.close(cost, h.limiter.Ban > 0) }
+func (h *Hold) SettleMatch(cost int64) decision.Decision { return h.close(cost, h.limiter.Ban > 0) }
 
 // Forgive gives back the charge, and clears the key's settled usage too.
-func (h *Hold) Forgive() Decision {
+func (h *Hold) Forgive() decision.Decision {
 	if h.closed || h.free {
 		return h.Settle(0)
 	}
 	d := h.Settle(0)
-	if d.Outcome != Undecided && !d.hasUsage() {
+	if d.Outcome != decision.Undecided && !d.HasUsage() {
 		return d
 	}
 	defer h.tellOthers()
-	c := newCall(store.Op{Kind: store.Forgive, Key: h.request.Key, Limits: h.request.Limits, Cost: 1, Marking: new(store.Marking)}, h.shared)
+	c := newCall(store.Op{Kind: store.Forgive, Key: h.request.Key, Limits: h.request.Limits, Cost: 1, Tracking: new(store.Tracking)}, h.shared)
 	defer c.free()
 	if h.limiter.change(c) != nil {
 		return d
 	}
-	return c.decision(Allowed)
+	return c.decision(decision.Allowed)
 }
 
-func (h *Hold) close(cost int64, mayBan bool) Decision {
+func (h *Hold) close(cost int64, mayBan bool) decision.Decision {
 	if h.closed {
-		return Decision{}
+		return decision.Decision{}
 	}
 	h.closed = true
 	if h.free || cost == h.charged() && !mayBan && !h.marker.marksCharge() {
 		h.Confirm()
-		return Decision{}
+		return decision.Decision{}
 	}
 	defer h.tellOthers()
 
@@ -176,19 +179,19 @@ func (h *Hold) close(cost int64, mayBan bool) Decision {
 	l := h.limiter
 	c := h.correct(cost, 0, mayBan)
 	if c == nil {
-		return Decision{}
+		return decision.Decision{}
 	}
 	defer c.free()
-	d := c.decision(Allowed)
+	d := c.decision(decision.Allowed)
 	if mayBan && !d.Banned() && d.Wait() > 0 {
 		open := c.openCharges()
-		if next := c.refusal(open); next.Outcome == Refused {
-			d = l.ban(c, next, open).withOutcome(Allowed)
+		if next := c.refusal(open); next.Outcome == decision.Refused {
+			d = l.ban(c, next, open).WithOutcome(decision.Allowed)
 		}
 	}
 	if h.shared && d.Banned() {
 		// The fallback is to refuse the key's next request, though this one has passed.
-		l.remember(c, d.withOutcome(Refused), l.state.refusals.memo(c.op.Key, l.state.clock()), false)
+		l.remember(c, d.WithOutcome(decision.Refused), l.state.refusals.memo(c.op.Key, l.state.clock()), false)
 	}
 	return d
 }

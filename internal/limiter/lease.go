@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -69,7 +70,7 @@ func (s *lease) covers(r Request, now int64) bool {
 }
 
 // spend admits a request that the lease covers.
-func (s *lease) spend(r Request, now int64) (Decision, *Hold) {
+func (s *lease) spend(r Request, now int64) (decision.Decision, *Hold) {
 	s.held -= r.Cost
 	s.demand.add(r.Cost, now)
 	var h *Hold
@@ -84,18 +85,18 @@ func (s *lease) spend(r Request, now int64) (Decision, *Hold) {
 
 // refund takes back what a block paid, if that is still the one being spent. Otherwise
 // it returns the receipt that the store needs, which is nil if the charge must stand.
-func (s *lease) refund(paid *block, amount int64) (Decision, *store.Receipt) {
+func (s *lease) refund(paid *block, amount int64) (decision.Decision, *store.Receipt) {
 	s.shard.mu.Lock()
 	defer s.shard.mu.Unlock()
 	s.demand.takeBack(amount)
 	if paid != s.block {
-		return Decision{}, paid.receipt
+		return decision.Decision{}, paid.receipt
 	}
 	s.held += amount
 	if now := s.shard.now(); now < s.ends {
 		return s.decision(now), nil
 	}
-	return Decision{}, nil
+	return decision.Decision{}, nil
 }
 
 // chargedBeside notes a request that the store has charged, and not the lease.
@@ -120,15 +121,15 @@ func (s *lease) leaveOutOf(answer *store.Result, r Request) {
 }
 
 // decision tells how the key stands, with what the lease holds counted as remaining.
-func (s *lease) decision(now int64) Decision {
-	d := newDecision(Allowed, s.limits, func(i int) algorithms.Status {
+func (s *lease) decision(now int64) decision.Decision {
+	d := decision.New(decision.Allowed, s.limits, func(i int) algorithms.Status {
 		status := s.status(i, s.beside-s.held, now)
 		if status.Used > 0 {
 			status.Reset = max(status.Reset, 1) // the entry that it tells of may have expired since
 		}
 		return status
 	})
-	d.Source = FromLease
+	d.Source = decision.FromLease
 	return d
 }
 

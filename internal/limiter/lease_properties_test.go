@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
@@ -37,13 +38,13 @@ func (w *witness) request(f *fleet, m *member, cost int64, refundAfter time.Dura
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if t.Outcome == Refused {
+	if t.Outcome == decision.Refused {
 		w.refused++
 	}
-	if t.Source == FromLease {
+	if t.Source == decision.FromLease {
 		w.leased++
 	}
-	if t.Outcome == Allowed && !refunds {
+	if t.Outcome == decision.Allowed && !refunds {
 		w.admitted = append(w.admitted, admission{sent, answered, cost})
 	}
 }
@@ -205,7 +206,7 @@ func compareWithExact(f *fleet, pause, lasting time.Duration) {
 	random, w, exactly := rand.New(rand.NewPCG(1, 2)), new(witness), 0
 	var requests sync.WaitGroup
 	for range arrivals(random, pause, lasting) {
-		if d, _ := exact.Take(f.Context(), Request{Key: f.key, Limits: f.limits, Cost: 1}); d.Outcome == Allowed {
+		if d, _ := exact.Take(f.Context(), Request{Key: f.key, Limits: f.limits, Cost: 1}); d.Outcome == decision.Allowed {
 			exactly++
 		}
 		m := pick(random, f.members()...)

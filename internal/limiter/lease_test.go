@@ -10,6 +10,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
@@ -51,9 +52,9 @@ func (f *fleet) hasCalled(m *member, want int64) {
 	}
 }
 
-func (f *fleet) comesFrom(t ticket, source Source, remaining int64) {
+func (f *fleet) comesFrom(t ticket, source decision.Source, remaining int64) {
 	f.Helper()
-	if t.Outcome != Allowed || t.Source != source || t.remaining() != remaining {
+	if t.Outcome != decision.Allowed || t.Source != source || t.Remaining() != remaining {
 		f.Errorf("at %s, got %+v; want source %d and %d remaining", time.Since(f.began), t.Decision, source, remaining)
 	}
 }
@@ -75,7 +76,7 @@ func TestLeasesInEveryStore(t *testing.T) {
 		}},
 		"one node counts down exactly": {append(per(300, 60_000), per(400, hour)...), func(f *fleet) {
 			for i := range int64(300) {
-				if t := f.send(f.a, 1); t.Outcome != Allowed || t.Status(0).Remaining != 299-i || t.Status(1).Remaining != 399-i {
+				if t := f.send(f.a, 1); t.Outcome != decision.Allowed || t.Status(0).Remaining != 299-i || t.Status(1).Remaining != 399-i {
 					f.Fatalf("request %d got %+v", i+1, t.Decision)
 				}
 			}
@@ -88,7 +89,7 @@ func TestLeasesInEveryStore(t *testing.T) {
 			for i := range 1000 {
 				requests.Go(func() {
 					time.Sleep(time.Duration(i) * 50 * time.Microsecond)
-					if f.send(f.a, 1).Outcome == Allowed {
+					if f.send(f.a, 1).Outcome == decision.Allowed {
 						passed.Add(1)
 					}
 				})
@@ -103,7 +104,7 @@ func TestLeasesInEveryStore(t *testing.T) {
 			f.a.refundable = true
 			f.getsLease(f.a)
 			for range 50 {
-				f.comesFrom(ticket{Decision: f.send(f.a, 2).Settle(0)}, FromLease, 97)
+				f.comesFrom(ticket{Decision: f.send(f.a, 2).Settle(0)}, decision.FromLease, 97)
 			}
 			f.hasCalled(f.a, 4)
 			f.passes(f.a, 97, 100)
@@ -122,13 +123,13 @@ func TestLeasesInEveryStore(t *testing.T) {
 		}},
 		"a cost that fits only with the lease passes": {per(100, hour), func(f *fleet) {
 			f.getsLease(f.a)
-			f.comesFrom(f.send(f.a, 1), FromLease, 96)
-			f.comesFrom(f.send(f.a, 96), FromStore, 0)
+			f.comesFrom(f.send(f.a, 1), decision.FromLease, 96)
+			f.comesFrom(f.send(f.a, 96), decision.FromStore, 0)
 		}},
 		"the store's answers leave out the node's own lease": {per(100, hour), func(f *fleet) {
 			f.getsLease(f.a)
-			f.comesFrom(f.send(f.a, 70), FromStore, 27)
-			if t := f.send(f.a, 50); t.Outcome != Refused || t.remaining() != 27 {
+			f.comesFrom(f.send(f.a, 70), decision.FromStore, 27)
+			if t := f.send(f.a, 50); t.Outcome != decision.Refused || t.Remaining() != 27 {
 				f.Errorf("got %+v", t.Decision)
 			}
 		}},
@@ -143,7 +144,7 @@ func TestLeasesInEveryStore(t *testing.T) {
 			}
 			requests.Wait()
 			time.Sleep(50 * time.Millisecond)
-			f.comesFrom(f.send(f.a, 1), FromLease, 499)
+			f.comesFrom(f.send(f.a, 1), decision.FromLease, 499)
 		}},
 		"a lease serves only its own rates": {per(1000, hour), func(f *fleet) {
 			f.getsLease(f.a)
@@ -157,7 +158,7 @@ func TestLeasesInEveryStore(t *testing.T) {
 			f.passes(f.a, 3, 3) // the lease is still on its way
 			f.a.Close()
 			f.hasUsed(3)
-			f.comesFrom(f.passes(f.a, 10, 10), FromStore, 987)
+			f.comesFrom(f.passes(f.a, 10, 10), decision.FromStore, 987)
 		}},
 		"a reset holds at once on its node, and within a second on others": {per(1000, hour), func(f *fleet) {
 			f.getsLease(f.a)
@@ -165,9 +166,9 @@ func TestLeasesInEveryStore(t *testing.T) {
 			if err := f.a.Reset(f.key, f.limits); err != nil {
 				f.Fatal(err)
 			}
-			f.comesFrom(f.send(f.a, 1), FromStore, 999)
+			f.comesFrom(f.send(f.a, 1), decision.FromStore, 999)
 			time.Sleep(time.Second)
-			f.comesFrom(f.send(f.b, 1), FromStore, 998)
+			f.comesFrom(f.send(f.b, 1), decision.FromStore, 998)
 		}},
 	})
 }
@@ -198,7 +199,7 @@ func TestWhenLeasesAreTaken(t *testing.T) {
 			f.passes(f.a, 4, 4)
 			for i := range int64(1000) {
 				time.Sleep(10 * time.Millisecond)
-				f.comesFrom(f.send(f.a, 1), FromLease, 1e6-5-i)
+				f.comesFrom(f.send(f.a, 1), decision.FromLease, 1e6-5-i)
 			}
 			if calls := f.a.calls.Load(); calls > 17 {
 				f.Errorf("ten seconds took %d calls", calls)
@@ -219,7 +220,7 @@ func TestWhenLeasesAreTaken(t *testing.T) {
 			f.a.over(far)
 			f.passes(f.a, 3, 3)
 			time.Sleep(time.Millisecond)
-			f.comesFrom(f.send(f.a, 500), FromStore, 1e6-503)
+			f.comesFrom(f.send(f.a, 500), decision.FromStore, 1e6-503)
 			if took := time.Since(f.began); took != time.Millisecond+4*(far.there+far.back) {
 				f.Errorf("it took %s", took)
 			}
@@ -232,7 +233,7 @@ func TestWhenLeasesAreTaken(t *testing.T) {
 				return p
 			}))
 			f.passes(f.a, 3, 3)
-			if t := f.send(f.a, 1); t.Source != FromStore {
+			if t := f.send(f.a, 1); t.Source != decision.FromStore {
 				f.Errorf("got %+v", t.Decision)
 			}
 			f.hasUsed(4)
@@ -250,7 +251,7 @@ func TestALeaseFromItsFirstRequestToItsExpiry(t *testing.T) {
 		} {
 			for ; sent < moment.requests; sent++ {
 				f.sleepUntil(100 * sent)
-				if t := f.send(f.a, 1); t.remaining() != 999-sent {
+				if t := f.send(f.a, 1); t.Remaining() != 999-sent {
 					f.Errorf("request %d got %+v", sent+1, t.Decision)
 				}
 			}
@@ -268,10 +269,10 @@ func TestACountersLeaseEndsWithItsBucket(t *testing.T) {
 		time.Sleep(59_700 * time.Millisecond)
 		f.getsLease(f.b)
 		time.Sleep(299 * time.Millisecond)
-		f.comesFrom(f.send(f.b, 1), FromLease, 996)
+		f.comesFrom(f.send(f.b, 1), decision.FromLease, 996)
 		f.b.over(far)
 		time.Sleep(time.Millisecond)
-		f.comesFrom(f.send(f.b, 1), FromAwaitedLease, 995)
+		f.comesFrom(f.send(f.b, 1), decision.FromAwaitedLease, 995)
 	})
 }
 
@@ -282,7 +283,7 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 			f.a.over(passage{unsent: shared.ErrDown})
 			f.passes(f.a, 10, 10)
 			time.Sleep(time.Second)
-			expect(f.T, f.send(f.a, 1), Unavailable, 0)
+			expect(f.T, f.send(f.a, 1), decision.Unavailable, 0)
 			time.Sleep(time.Minute)
 			f.a.over(passage{})
 			time.Sleep(time.Second)
@@ -329,7 +330,7 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 			f.a.OnError = OnErrorLocal
 			f.getsLease(f.a)
 			f.a.over(passage{back: 250 * time.Millisecond, lost: errLost})
-			f.comesFrom(f.passes(f.a, 25, 25), FromMemory, 999)
+			f.comesFrom(f.passes(f.a, 25, 25), decision.FromMemory, 999)
 			if took := time.Since(f.began); took != 250*time.Millisecond {
 				f.Errorf("it took %s", took)
 			}
@@ -407,7 +408,7 @@ func TestALeaseEndsWithItsCalendarPeriod(t *testing.T) {
 				f.sleepUntil(midnight - 100)
 				f.getsLease(f.b)
 				f.sleepUntil(midnight - 1)
-				if source := f.send(f.b, 1).Source; source != FromLease {
+				if source := f.send(f.b, 1).Source; source != decision.FromLease {
 					f.Errorf("the day's last request was served from %d", source)
 				}
 				f.sleepUntil(midnight)

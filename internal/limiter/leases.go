@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -63,24 +64,24 @@ func (sh *leaseShard) now() int64 { return sh.limiter.state.clock() }
 
 // serve admits a request from its key's lease, and waits for a renewal that could pay for
 // it. Otherwise it returns an Undecided, and notes in r what the store's part needs to know.
-func (sh *leaseShard) serve(r *Request) (Decision, *Hold) {
+func (sh *leaseShard) serve(r *Request) (decision.Decision, *Hold) {
 	sh.mu.Lock()
 	defer sh.mu.Unlock()
 	defer func() { r.questionsBefore = sh.questions }()
 	s := sh.leases[r.Key]
 	if s == nil || !s.limits.Equal(r.Limits) {
-		return Decision{}, nil
+		return decision.Decision{}, nil
 	}
-	now, source := sh.now(), FromLease
+	now, source := sh.now(), decision.FromLease
 	if now >= s.ends && s.trip == nil {
 		s.renewOrGiveBack(now)
 	}
 	if !s.covers(*r, now) && s.trip != nil && s.trip.brings >= r.need() {
 		r.storeFailed = s.awaitTrip()
-		now, source = sh.now(), FromAwaitedLease
+		now, source = sh.now(), decision.FromAwaitedLease
 	}
 	if !s.covers(*r, now) {
-		return Decision{}, nil
+		return decision.Decision{}, nil
 	}
 	d, h := s.spend(*r, now)
 	d.Source = source

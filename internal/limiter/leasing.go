@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -19,18 +20,18 @@ const (
 
 // takeLeased admits a request from its key's lease, or else has the store decide it. A
 // lease never refuses, and no refusal stands that this node's own lease may have caused.
-func (l *Limiter) takeLeased(r Request) (Decision, *Hold) {
+func (l *Limiter) takeLeased(r Request) (decision.Decision, *Hold) {
 	sh := l.shardOf(r.Key)
 	for try := 1; ; try++ {
 		d, h := sh.serve(&r)
-		if d.Outcome != Undecided {
+		if d.Outcome != decision.Undecided {
 			return d, h
 		}
 
 		changes := l.state.refusals.changesTo(r.Key)
 		d, h = l.decide(store.Take, r, r.Cost)
 		r.checksOverrides = false
-		if d.Outcome != Refused || d.Source != FromStore || try == leasedTries {
+		if d.Outcome != decision.Refused || d.Source != decision.FromStore || try == leasedTries {
 			return d, h
 		}
 		// A lease that is gone by now may have been given back after the store decided.

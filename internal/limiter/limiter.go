@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
@@ -78,7 +79,7 @@ type Limiter struct {
 	// Shared is nil for a zone that counts in memory.
 	Shared *shared.Store
 
-	Overrides *override.Book
+	Overrides *override.Table
 
 	state    *State
 	local    memory.Store
@@ -97,7 +98,7 @@ var limiters atomic.Uint64
 
 // New returns a limiter that counts on from state. It changes nothing in state, so
 // a config that is then rejected leaves no trace. Close it when the config is unloaded.
-func New(policy Policy, state *State, shared *shared.Store, overrides *override.Book, observer Observer) *Limiter {
+func New(policy Policy, state *State, shared *shared.Store, overrides *override.Table, observer Observer) *Limiter {
 	l := &Limiter{
 		Policy: policy, Shared: shared, Overrides: overrides, state: state, observer: observer, widest: widestMargins, markTimes: usualMarkTimes, number: limiters.Add(1),
 		local: memory.Store{Table: state.Table, MaxBytes: policy.MaxBytes}, remote: shared,
@@ -162,18 +163,18 @@ func (r Request) need() int64 { return max(r.Cost, 1) }
 
 // Take decides a request. If that leaves it a slot, or a charge which may yet be
 // corrected, it returns a Hold, which must be ended. ctx bounds only the wait in line.
-func (l *Limiter) Take(ctx context.Context, r Request) (d Decision, h *Hold) {
-	for d.Outcome == Undecided {
+func (l *Limiter) Take(ctx context.Context, r Request) (d decision.Decision, h *Hold) {
+	for d.Outcome == decision.Undecided {
 		d, h = l.takeUnderOverride(ctx, r)
 	}
-	if l.Shared != nil && d.Source == FromMemory {
+	if l.Shared != nil && d.Source == decision.FromMemory {
 		l.observer.FellBack()
 	}
 	return d, h
 }
 
 // takeNow decides a request with no regard to those that wait.
-func (l *Limiter) takeNow(r Request) (Decision, *Hold) {
+func (l *Limiter) takeNow(r Request) (decision.Decision, *Hold) {
 	switch {
 	case l.leases != nil:
 		return l.takeLeased(r)
@@ -187,9 +188,9 @@ func (l *Limiter) takeNow(r Request) (Decision, *Hold) {
 
 // attempt charges a request even if it is refused, but not if only open charges hold
 // it back, or it may wait. Otherwise each retry would push its own turn away.
-func (l *Limiter) attempt(r Request) (Decision, *Hold) {
+func (l *Limiter) attempt(r Request) (decision.Decision, *Hold) {
 	if l.Settles() || r.patience > 0 || r.checksOverrides {
-		if d, h := l.decide(store.Take, r, r.Cost); d.Outcome != Refused || d.Banned() || d.Wait() <= r.patience {
+		if d, h := l.decide(store.Take, r, r.Cost); d.Outcome != decision.Refused || d.Banned() || d.Wait() <= r.patience {
 			return d, h
 		}
 	}
@@ -199,12 +200,12 @@ func (l *Limiter) attempt(r Request) (Decision, *Hold) {
 
 // decide answers a request at once, and charges amount if it fits. If it finds that the
 // key's override has changed, it is Undecided.
-func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (Decision, *Hold) {
+func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (decision.Decision, *Hold) {
 	var before memo
 	if l.Shared != nil {
-		var repeated Decision
+		var repeated decision.Decision
 		repeated, before = l.state.refusals.recall(l.number, r, l.state.clock())
-		if repeated.Outcome != Undecided && !r.checksOverrides {
+		if repeated.Outcome != decision.Undecided && !r.checksOverrides {
 			return repeated, nil
 		}
 	}
@@ -219,8 +220,8 @@ func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (Decision, *H
 	standIn, overridden := l.askAndCheck(c, r)
 	switch {
 	case overridden:
-		return Decision{}, nil
-	case standIn.Outcome != Undecided:
+		return decision.Decision{}, nil
+	case standIn.Outcome != decision.Undecided:
 		return standIn, l.newUncheckedHold(r, standIn)
 	}
 	if c.result.OK {
@@ -230,7 +231,7 @@ func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (Decision, *H
 		if c.shared && l.leases != nil {
 			l.shardOf(r.Key).admitted(r, &c.result, before.asked)
 		}
-		return c.decision(Allowed), l.newHold(r, c, amount, watch)
+		return c.decision(decision.Allowed), l.newHold(r, c, amount, watch)
 	}
 
 	open := c.openCharges().without(r.Paid)
@@ -239,10 +240,10 @@ func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (Decision, *H
 	}
 	d := c.refusal(open)
 	switch {
-	case d.Outcome == Crowded && r.Observing && l.Count == CountStatus && !d.LacksSlot():
+	case d.Outcome == decision.Busy && r.Observing && l.Count == CountStatus && !d.LacksSlot():
 		// It would have waited. It is charged once its status is known.
-		return c.decision(Allowed), l.newHold(r, c, 0, nil)
-	case d.Outcome == Crowded:
+		return c.decision(decision.Allowed), l.newHold(r, c, 0, nil)
+	case d.Outcome == decision.Busy:
 		return d, nil
 	case l.Count == CountAttempts && kind == store.Take && !d.Banned():
 		return d, nil // the attempt that follows has the last word

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
@@ -71,7 +72,7 @@ func nodeOn(t *testing.T, policy Policy, clock func() int64, s *shared.Store) *n
 
 // ticket is all that a take gives.
 type ticket struct {
-	Decision
+	decision.Decision
 	*Hold
 }
 
@@ -85,9 +86,9 @@ func (n *node) take(key byte) ticket {
 	return n.ask(context.Background(), Request{Key: store.Key{key}, Cost: 1, Refundable: n.refundable})
 }
 
-func expect(t *testing.T, got ticket, outcome Outcome, wait int64) {
+func expect(t *testing.T, got ticket, outcome decision.Outcome, wait int64) {
 	t.Helper()
-	if got.Outcome != outcome || (outcome == Refused || outcome == Crowded) && got.Wait() != wait {
+	if got.Outcome != outcome || (outcome == decision.Refused || outcome == decision.Busy) && got.Wait() != wait {
 		t.Errorf("got %+v; want outcome %d with a wait of %d", got.Decision, outcome, wait)
 	}
 }
@@ -107,24 +108,24 @@ func TestARefusalIsRememberedForASecondAtMost(t *testing.T) {
 	a, b := newNode(t, Policy{}, clock, server, time.Minute), newNode(t, Policy{}, clock, server, time.Minute)
 	a.take(1)
 	a.take(1)
-	expect(t, a.take(1), Refused, 60_000)
+	expect(t, a.take(1), decision.Refused, 60_000)
 	if err := b.Reset(store.Key{1}, b.limits); err != nil {
 		t.Fatal(err)
 	}
 	clock.Add(999)
-	expect(t, a.take(1), Refused, 59_001)
+	expect(t, a.take(1), decision.Refused, 59_001)
 	if calls := a.calls.Load(); calls != 3 {
 		t.Errorf("%d calls; want 3", calls)
 	}
 	clock.Add(1)
-	expect(t, a.take(1), Allowed, 0)
+	expect(t, a.take(1), decision.Allowed, 0)
 
 	// Nor is it remembered past the moment at which the key may retry.
 	a.take(1)
 	clock.Add(59_700)
-	expect(t, a.take(1), Refused, 300)
+	expect(t, a.take(1), decision.Refused, 300)
 	clock.Add(300)
-	expect(t, a.take(1), Allowed, 0)
+	expect(t, a.take(1), decision.Allowed, 0)
 }
 
 func TestARefusalIsRepeatedForEqualLimitsButNotAfterAReload(t *testing.T) {
@@ -133,10 +134,10 @@ func TestARefusalIsRepeatedForEqualLimitsButNotAfterAReload(t *testing.T) {
 		n.take(1)
 	}
 	n.limits = new(*n.limits)
-	expect(t, n.take(1), Refused, 60_000)
+	expect(t, n.take(1), decision.Refused, 60_000)
 	repeated := n.calls.Load()
 	n.Limiter = New(n.Policy, n.state, n.Shared, nil, n)
-	expect(t, n.take(1), Refused, 60_000)
+	expect(t, n.take(1), decision.Refused, 60_000)
 	if reloaded := n.calls.Load(); repeated != 3 || reloaded != 4 {
 		t.Errorf("%d calls, and %d after the reload; want 3 and 4", repeated, reloaded)
 	}
@@ -154,16 +155,16 @@ func TestARefundGoesToTheStoreThatTookTheCharge(t *testing.T) {
 
 	refunded := inFallback.Settle(0)
 	usage, err := n.Inspect(store.Key{1}, n.limits)
-	if refunded.Outcome != Allowed || refunded.Status(0).Used != 0 || err != nil || usage.Status(0).Used != 1 {
+	if refunded.Outcome != decision.Allowed || refunded.Status(0).Used != 0 || err != nil || usage.Status(0).Used != 1 {
 		t.Errorf("the fallback has %+v, and the store %+v, %v", refunded, usage, err)
 	}
 }
 
 func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
-	for onError, want := range map[OnError][3]Outcome{
-		OnErrorLocal: {Allowed, Allowed, Refused},
-		OnErrorAllow: {Allowed, Allowed, Refused},
-		OnErrorDeny:  {Unavailable, Unavailable, Unavailable},
+	for onError, want := range map[OnError][3]decision.Outcome{
+		OnErrorLocal: {decision.Allowed, decision.Allowed, decision.Refused},
+		OnErrorAllow: {decision.Allowed, decision.Allowed, decision.Refused},
+		OnErrorDeny:  {decision.Unavailable, decision.Unavailable, decision.Unavailable},
 	} {
 		server := testserver.StartRedis(t)
 		n := newNode(t, Policy{OnError: onError}, newClock(), server, time.Minute)
@@ -184,7 +185,7 @@ func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
 		}
 		server.Do("client", "unpause")
 		flood.Wait()
-		if !n.storeUp() || n.take(3).Outcome != Allowed {
+		if !n.storeUp() || n.take(3).Outcome != decision.Allowed {
 			t.Errorf("%s: the flood took the store down", onError)
 		}
 	}
@@ -195,7 +196,7 @@ func TestAnObservedRequestNeverWaits(t *testing.T) {
 	n.take(1)
 	n.take(1)
 	observed := n.ask(t.Context(), Request{Key: store.Key{1}, Cost: 1, Observing: true})
-	expect(t, observed, Allowed, 0)
+	expect(t, observed, decision.Allowed, 0)
 	if d := observed.SettleMatch(1); d.Status(0).Used != 3 {
 		t.Errorf("after a counted status: %+v", d)
 	}

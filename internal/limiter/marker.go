@@ -48,11 +48,11 @@ func (l *Limiter) marksInDoubt(key store.Key) bool {
 }
 
 // newMarking returns what sets a mark, in the shared store or in memory.
-func newMarking(m store.Mark, shared, read bool) *store.Marking {
+func newMarking(m store.InFlight, shared, read bool) *store.Tracking {
 	if shared {
-		return &store.Marking{Mark: m, Life: markLife, Read: read}
+		return &store.Tracking{InFlight: m, Life: markLife, Read: read}
 	}
-	return &store.Marking{Mark: m, Life: localMarkLife, Read: read}
+	return &store.Tracking{InFlight: m, Life: localMarkLife, Read: read}
 }
 
 func newMarkID() uint64 { return rand.Uint64() | 1 }
@@ -67,7 +67,7 @@ type marker struct {
 
 	// mu is held during a call, so that no renewal is sent after the removal.
 	mu     sync.Mutex
-	mark   store.Mark
+	mark   store.InFlight
 	stored bool // the store may have the mark
 	timer  *time.Timer
 
@@ -76,16 +76,16 @@ type marker struct {
 	removals, sentRemovals int
 }
 
-func (l *Limiter) newMarker(key store.Key, limits *store.Limits, shared bool, mark store.Mark) *marker {
+func (l *Limiter) newMarker(key store.Key, limits *store.Limits, shared bool, mark store.InFlight) *marker {
 	return &marker{limiter: l, key: key, limits: limits, shared: shared, mark: mark, hadSlot: mark.Slot}
 }
 
 // markerOf takes over the mark that a take has set, if it has.
 func (l *Limiter) markerOf(c *call) *marker {
-	if !c.result.OK || c.op.Marking == nil {
-		return l.newMarker(c.op.Key, c.op.Limits, c.shared, store.Mark{})
+	if !c.result.OK || c.op.Tracking == nil {
+		return l.newMarker(c.op.Key, c.op.Limits, c.shared, store.InFlight{})
 	}
-	m := l.newMarker(c.op.Key, c.op.Limits, c.shared, c.op.Marking.Mark)
+	m := l.newMarker(c.op.Key, c.op.Limits, c.shared, c.op.Tracking.InFlight)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.note(c, nil)
@@ -111,7 +111,7 @@ func (m *marker) changeWith(c *call, amount int64, slot, read bool) error {
 	}
 	m.mark.Amount, m.mark.Slot = amount, slot
 	if m.mark.ID != 0 || read || m.limits.HasSlots {
-		c.op.Marking = newMarking(m.mark, m.shared, read)
+		c.op.Tracking = newMarking(m.mark, m.shared, read)
 	}
 	err := m.limiter.change(c)
 	m.note(c, err)
@@ -143,7 +143,7 @@ func (m *marker) write() {
 		m.stopTimer()
 		return
 	}
-	c := newCall(store.Op{Kind: store.Take, Key: m.key, Limits: m.limits, Cost: 1, Marking: newMarking(m.mark, m.shared, false)}, m.shared)
+	c := newCall(store.Op{Kind: store.Take, Key: m.key, Limits: m.limits, Cost: 1, Tracking: newMarking(m.mark, m.shared, false)}, m.shared)
 	defer c.free()
 	m.note(c, m.limiter.do(c))
 }
@@ -154,7 +154,7 @@ func (m *marker) note(c *call, err error) {
 		m.mark.Generation, m.mark.Time = c.result.Generation, c.result.Now
 	}
 	m.stopTimer()
-	done := err == nil && !c.result.Unmarked
+	done := err == nil && !c.result.Untracked
 	switch {
 	case !m.mark.Empty():
 		m.stored = m.stored || !shared.NeverRan(err)

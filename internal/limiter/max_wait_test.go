@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
@@ -45,7 +46,7 @@ func TestWaitingForRoom(t *testing.T) {
 		"ten at once": {Policy{MaxWait: 2500}, per(2, 1000), func(w *waitingRoom) {
 			w.arriveAll("abcdefghij")
 			w.expect("a passes at 0s", "b passes at 0s", "g is refused at 0s", "h is refused at 0s", "i is refused at 0s", "j is refused at 0s")
-			expect(w.T, w.ticket("j"), Refused, 3000)
+			expect(w.T, w.ticket("j"), decision.Refused, 3000)
 			w.hasUsed(2)
 			time.Sleep(time.Minute)
 			w.expect("c passes at 1s", "d passes at 1s", "e passes at 2s", "f passes at 2s")
@@ -90,7 +91,7 @@ func TestWaitingForRoom(t *testing.T) {
 				time.Sleep(2 * time.Second)
 			}
 			w.arriveAll("abcd")
-			expect(w.T, w.ticket("d"), Refused, 6000)
+			expect(w.T, w.ticket("d"), decision.Refused, 6000)
 			time.Sleep(time.Minute)
 			w.expect("a passes at 1m0s", "b passes at 1m2s", "c passes at 1m4s", "d is refused at 1m0s")
 		}},
@@ -106,7 +107,7 @@ func TestWaitingForRoom(t *testing.T) {
 			w.arrive("endless", 4)
 			time.Sleep(time.Minute)
 			w.expect("a passes at 0s", "endless is refused at 0s", "large passes at 1s", "small passes at 2s")
-			expect(w.T, w.ticket("endless"), Refused, algorithms.Never)
+			expect(w.T, w.ticket("endless"), decision.Refused, algorithms.Never)
 		}},
 		"a plan with room for all ahead passes": {Policy{MaxWait: 2500}, per(1, 1000), func(w *waitingRoom) {
 			w.arriveAll("ab")
@@ -138,7 +139,7 @@ func TestWaitingForRoom(t *testing.T) {
 			w.arrive("a", 1)
 			w.arriveAt(w.a, "b", Request{Cost: 1, Observing: true})
 			w.expect("a passes at 0s", "b is refused at 0s")
-			expect(w.T, w.ticket("b"), Refused, 1000)
+			expect(w.T, w.ticket("b"), decision.Refused, 1000)
 		}},
 		"a refund or a reset ends the wait": {Policy{MaxWait: 60_000}, per(1, 30_000), func(w *waitingRoom) {
 			w.arriveAt(w.a, "a", Request{Cost: 1, Refundable: true})
@@ -209,7 +210,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 			w.arriveAll("abc")
 			time.Sleep(time.Minute)
 			for _, name := range []string{"a", "b", "c"} {
-				if t := w.ticket(name); t.Outcome != Allowed {
+				if t := w.ticket(name); t.Outcome != decision.Allowed {
 					w.Errorf("%s got %+v", name, t.Decision)
 				}
 			}
@@ -246,7 +247,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 func TestTheMostThatWait(t *testing.T) {
 	t.Parallel()
 	tellOfLines(t, []string{"memory"}, map[string]lineStory{"": {Policy{MaxWait: LongestWait}, per(100, 10_000), func(w *waitingRoom) {
-		var outcomes [Keyless]atomic.Int64
+		var outcomes [decision.Keyless]atomic.Int64
 		for key := range byte(11) {
 			w.a.ask(w.Context(), Request{Key: store.Key{key}, Cost: 100})
 			for range 1001 {
@@ -266,7 +267,7 @@ func TestTheMostThatWait(t *testing.T) {
 		calls = w.a.calls.Load()
 		time.Sleep(91 * time.Second)
 		synctest.Wait()
-		passed, refused, asked := outcomes[Allowed].Load(), outcomes[Refused].Load(), w.a.calls.Load()-calls
+		passed, refused, asked := outcomes[decision.Allowed].Load(), outcomes[decision.Refused].Load(), w.a.calls.Load()-calls
 		if passed != 10_000 || refused != 1011 || asked > 2*passed {
 			w.Errorf("%d passed and %d were refused, with %d calls", passed, refused, asked)
 		}
@@ -292,13 +293,13 @@ func TestTurnsAgainstAModel(t *testing.T) {
 				if n := int64(len(turns)); n >= limit {
 					turn = max(now, turns[n-limit]+size)
 				}
-				want, at := Refused, now
+				want, at := decision.Refused, now
 				if turn-now <= policy.MaxWait {
-					turns, want, at = append(turns, turn), Allowed, turn
+					turns, want, at = append(turns, turn), decision.Allowed, turn
 				}
 				requests.Go(func() {
 					got := f.send(f.a, 1)
-					if answered := time.Since(f.began); got.Outcome != want || answered != millis(at) || want == Refused && got.Wait() != turn-now {
+					if answered := time.Since(f.began); got.Outcome != want || answered != millis(at) || want == decision.Refused && got.Wait() != turn-now {
 						t.Errorf("seed %d: the request of %d ms has its turn at %d, and got %+v at %s", seed, now, turn, got.Decision, answered)
 					}
 				})
@@ -328,7 +329,7 @@ func TestEagerClientsOnThreeNodesGetTheLimitAndNoMore(t *testing.T) {
 							if t.Waited > 3090+230+2 {
 								f.Errorf("a request waited for %d ms", t.Waited)
 							}
-							if t.Outcome != Allowed {
+							if t.Outcome != decision.Allowed {
 								time.Sleep(500 * time.Millisecond)
 								continue
 							}
@@ -359,6 +360,6 @@ func TestACountersTurnsComeAtAnEvenPace(t *testing.T) {
 		w.arriveAll("abcd")
 		time.Sleep(time.Minute)
 		w.expect("a passes at 1.1s", "b passes at 1.2s", "c passes at 1.3s", "d is refused at 0s")
-		expect(t, w.ticket("d"), Refused, 1400)
+		expect(t, w.ticket("d"), decision.Refused, 1400)
 	})
 }

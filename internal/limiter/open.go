@@ -2,6 +2,7 @@ package limiter
 
 import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -11,12 +12,12 @@ type openCharges [store.MaxWindows]int64
 
 // openCharges returns what the store's marks say.
 func (c *call) openCharges() (open openCharges) {
-	if c.result.Unmarked {
+	if c.result.Untracked {
 		for i := range open {
 			open[i] = algorithms.MaxUsage
 		}
 	}
-	copy(open[:], c.result.Open)
+	copy(open[:], c.result.Pending)
 	return open
 }
 
@@ -34,28 +35,28 @@ func (c *call) overLimit(i int, open openCharges) bool {
 }
 
 // refusal judges a call whose cost does not fit, by settled usage alone.
-func (c *call) refusal(open openCharges) Decision {
+func (c *call) refusal(open openCharges) decision.Decision {
 	if open == (openCharges{}) && !c.lacksSlot() {
-		return c.decision(Refused)
+		return c.decision(decision.Refused)
 	}
-	outcome := Crowded
+	outcome := decision.Busy
 	if c.result.BannedUntil != 0 || c.op.Limits.HasSlots && c.op.Limits.Slots == 0 {
-		outcome = Refused
+		outcome = decision.Refused
 	}
 	for i := range c.op.Limits.Windows {
 		if c.overLimit(i, open) {
-			outcome = Refused
+			outcome = decision.Refused
 		}
 	}
 	return c.decisionWith(outcome, func(i int) algorithms.Status {
 		s := c.status(i)
 		switch {
 		case i == len(c.op.Limits.Windows):
-			if outcome == Refused && s.Wait != algorithms.Never {
+			if outcome == decision.Refused && s.Wait != algorithms.Never {
 				s.Wait, s.Reset = 0, 0 // the window's wait is known, and the slot's only a guess
 			}
 		case s.Wait > 0 && !c.overLimit(i, open):
-			s.Wait = min(s.Wait, crowdedWait)
+			s.Wait = min(s.Wait, decision.BusyWait)
 			s.Reset = min(s.Reset, s.Wait)
 		}
 		return s

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/postgres"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
@@ -89,7 +90,7 @@ func (p pair) begin(n *node, requests int, cost int64) (open []ticket) {
 	p.Helper()
 	for range requests {
 		t := p.spend(n, cost)
-		if t.Outcome != Allowed {
+		if t.Outcome != decision.Allowed {
 			p.Fatalf("got %+v", t.Decision)
 		}
 		open = append(open, t)
@@ -124,7 +125,7 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 	inEveryStore(t, map[string]story{
 		"reservations bring no ban, and their refusal is not remembered": {lateCosts, per(3000, 24*hour), func(p pair) {
 			slow := p.begin(p.a, 3, 1000)
-			expect(p.T, p.spend(p.b, 1000), Crowded, 1000)
+			expect(p.T, p.spend(p.b, 1000), decision.Busy, 1000)
 			settleAll(slow, 1)
 			p.begin(p.b, 1, 1000)
 			p.standing(1003, 0)
@@ -142,7 +143,7 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 			await(p.T, "the waiter", func() bool { return p.b.Waiting() == 1 })
 			slow[2].Settle(0)
 			admitted := <-waiter
-			expect(p.T, admitted, Allowed, 0)
+			expect(p.T, admitted, decision.Allowed, 0)
 			admitted.Close()
 		}},
 		"of thirty parallel guesses three pass, and the last failure bans": {byStatus, per(3, 300_000), func(p pair) {
@@ -158,7 +159,7 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 				}
 			}
 			for range 27 {
-				if t := <-tickets; t.Outcome != Refused {
+				if t := <-tickets; t.Outcome != decision.Refused {
 					p.Errorf("got %+v", t.Decision)
 				}
 			}
@@ -183,7 +184,7 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 		"every one of eight windows knows them": {lateCosts, slices.Concat(per(9, 1000), per(9, 2000), per(9, 3000), per(9, 4000),
 			per(9, 5000), per(9, 6000), per(9, 60_000), per(9, hour)), func(p pair) {
 			slow := p.begin(p.a, 1, 9)
-			expect(p.T, p.spend(p.b, 1), Crowded, 1000)
+			expect(p.T, p.spend(p.b, 1), decision.Busy, 1000)
 			settleAll(slow, 9)
 			if d := p.spend(p.b, 1); !d.BanBegan {
 				p.Errorf("once it has settled: %+v", d.Decision)
@@ -206,10 +207,10 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 				if d := t.Adjust(cost); d.Status(0).Used != cost {
 					p.Errorf("adjusted to %d: %+v", cost, d)
 				}
-				expect(p.T, p.spend(p.b, 100), Crowded, 1000)
+				expect(p.T, p.spend(p.b, 100), decision.Busy, 1000)
 			}
 			t.Settle(7)
-			if t.Adjust(50).Outcome != Undecided || t.Settle(0).Outcome != Undecided {
+			if t.Adjust(50).Outcome != decision.Undecided || t.Settle(0).Outcome != decision.Undecided {
 				p.Error("a closed hold asked the store")
 			}
 			p.standing(7, 0)
@@ -222,7 +223,7 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 
 func TestAMarkLastsAsLongAsItsNodeRenewsIt(t *testing.T) {
 	lateCosts := Policy{LateCosts: true}
-	outcome := func(p pair, want Outcome) {
+	outcome := func(p pair, want decision.Outcome) {
 		p.Helper()
 		if got := p.spend(p.b, 2).Outcome; got != want {
 			p.Errorf("got outcome %d; want %d", got, want)
@@ -235,18 +236,18 @@ func TestAMarkLastsAsLongAsItsNodeRenewsIt(t *testing.T) {
 			for range 20 {
 				p.clock.Add(usualMarkTimes.renewEvery.Milliseconds())
 				p.awaitRenewal()
-				outcome(p, Crowded)
+				outcome(p, decision.Busy)
 			}
 			slow.Close()
-			outcome(p, Refused)
+			outcome(p, decision.Refused)
 		}},
 		"a dead node's charges count as settled after 15 s": {lateCosts, per(2, hour), func(p pair) {
 			p.a.renewEvery = time.Hour
 			p.begin(p.a, 1, 1)
 			p.clock.Add(markLife - 1)
-			outcome(p, Crowded)
+			outcome(p, decision.Busy)
 			p.clock.Add(1)
-			outcome(p, map[bool]Outcome{true: Refused, false: Crowded}[p.shared]) // memory dies with its node
+			outcome(p, map[bool]decision.Outcome{true: decision.Refused, false: decision.Busy}[p.shared]) // memory dies with its node
 		}},
 	})
 }
@@ -286,14 +287,14 @@ func TestATakeInFlightStartsNoBan(t *testing.T) {
 		go func() { third <- n.take(2) }()
 		await(t, "the third to be refused", func() bool { return n.calls.Load() > 2 })
 		resume()
-		expect(t, <-third, Crowded, 1000)
+		expect(t, <-third, decision.Busy, 1000)
 	})
 
 	t.Run("nor does a refund that overtakes a refusal", func(t *testing.T) {
 		n := newNode(t, Policy{Ban: hour}, newClock(), server, time.Minute)
 		n.refundable = true
 		first, second := n.take(3), n.take(3)
-		resume := n.stall(t, 1, func() { expect(t, n.take(3), Crowded, 1000) })
+		resume := n.stall(t, 1, func() { expect(t, n.take(3), decision.Busy, 1000) })
 		first.Settle(0)
 		second.Close()
 		resume()
@@ -311,7 +312,7 @@ func TestAChargeOnATabThatHasLeftItsWindowHidesNoOther(t *testing.T) {
 	clock.Add(60_000)
 	n.take(1).Close()
 	n.take(1).Close()
-	expect(t, n.take(1), Refused, hour)
+	expect(t, n.take(1), decision.Refused, hour)
 }
 
 func TestTheFallbackKnowsOpenChargesToo(t *testing.T) {
@@ -320,7 +321,7 @@ func TestTheFallbackKnowsOpenChargesToo(t *testing.T) {
 	before := n.take(1)
 	server.Kill()
 	slow := n.take(1)
-	if d := n.take(1).SettleMatch(1); d.Banned() || before.Settle(0).Outcome != Undecided {
+	if d := n.take(1).SettleMatch(1); d.Banned() || before.Settle(0).Outcome != decision.Undecided {
 		t.Errorf("after one failure of two: %+v", d)
 	}
 	waiter := make(chan ticket)
@@ -343,18 +344,18 @@ func TestALongOutageLeavesOpenChargesOpen(t *testing.T) {
 
 	server.Do("acl", "setuser", "default", "-evalsha", "-eval")
 	first.marker.renew()
-	await(t, "the outage", func() bool { return b.take(1).Outcome == Unavailable && !b.storeUp() })
+	await(t, "the outage", func() bool { return b.take(1).Outcome == decision.Unavailable && !b.storeUp() })
 	clock.Add(2 * markLife)
 	server.Do("acl", "setuser", "default", "+evalsha", "+eval")
 	await(t, "the store", func() bool { return a.storeUp() && b.storeUp() })
 
-	if d := b.take(1); d.Outcome != Refused || d.Banned() {
+	if d := b.take(1); d.Outcome != decision.Refused || d.Banned() {
 		t.Errorf("before the marks are renewed: %+v", d.Decision)
 	}
 	b.renewWithin = 0
 	clock.Add(freshFor)
 	first.marker.renew()
-	expect(t, b.take(1), Crowded, 1000)
+	expect(t, b.take(1), decision.Busy, 1000)
 	first.Close()
 	if d := b.take(1); !d.BanBegan {
 		t.Errorf("once they count as settled: %+v", d.Decision)
@@ -370,11 +371,11 @@ func TestAFailedRenewalIsSoonTriedAgain(t *testing.T) {
 	server.Kill()
 	slow.marker.renew()
 	server.Start()
-	server.Await(store.MarksSuffix+":log", "keys", "*")
+	server.Await(store.InFlightSuffix+":log", "keys", "*")
 }
 
 func TestWaitersGetOnErrorWhenTheStoreFails(t *testing.T) {
-	for onError, want := range map[OnError]Outcome{OnErrorAllow: Unchecked, OnErrorDeny: Unavailable} {
+	for onError, want := range map[OnError]decision.Outcome{OnErrorAllow: decision.Unchecked, OnErrorDeny: decision.Unavailable} {
 		server := testserver.StartRedis(t)
 		n := newNode(t, Policy{Count: CountStatus, OnError: onError}, newClock(), server, time.Minute)
 		first, second := n.take(1), n.take(1)

@@ -3,6 +3,7 @@ package limiter
 import (
 	"context"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -10,27 +11,27 @@ import (
 // fails if the zone's shared store does, since this node's fallback is not the whole truth.
 
 // Inspect reads a key's usage and slots under the given limits, and charges nothing.
-func (l *Limiter) Inspect(key store.Key, limits *store.Limits) (Decision, error) {
+func (l *Limiter) Inspect(key store.Key, limits *store.Limits) (decision.Decision, error) {
 	return l.peek(key, limits, 1)
 }
 
-func (l *Limiter) peek(key store.Key, limits *store.Limits, cost int64) (Decision, error) {
+func (l *Limiter) peek(key store.Key, limits *store.Limits, cost int64) (decision.Decision, error) {
 	c := newCall(store.Op{Kind: store.Take, Key: key, Limits: limits, Cost: cost}, l.Shared != nil)
 	defer c.free()
 	if limits.HasSlots {
-		c.op.Marking = new(store.Marking)
+		c.op.Tracking = new(store.Tracking)
 	}
 	if err := l.do(c); err != nil {
-		return Decision{}, err
+		return decision.Decision{}, err
 	}
 	if c.result.OK {
-		return c.decision(Allowed), nil
+		return c.decision(decision.Allowed), nil
 	}
-	return c.decision(Refused), nil
+	return c.decision(decision.Refused), nil
 }
 
 // Standing is Inspect under the key's ban and grant. It has no Rates if the request is unlimited.
-func (l *Limiter) Standing(r Request) (d Decision, err error) {
+func (l *Limiter) Standing(r Request) (d decision.Decision, err error) {
 	l.checkOverrides()
 	o := l.Overrides.Of(r.Key)
 	limits, left := l.limitsUnder(o.Grant, r), o.Left(o.Ban)
@@ -38,13 +39,13 @@ func (l *Limiter) Standing(r Request) (d Decision, err error) {
 		left = 0
 	}
 	if limits == nil {
-		return Decision{Outcome: Unlimited, BanLeft: left}, nil
+		return decision.Decision{Outcome: decision.Unlimited, BanLeft: left}, nil
 	}
 	d, err = l.Inspect(r.Key, limits)
 	if err != nil || left <= d.BanLeft {
 		return d, err
 	}
-	return d.withOutcome(Refused).withBan(left, 0), nil
+	return d.WithOutcome(decision.Refused).WithBan(left, 0), nil
 }
 
 // Survey reads a key's usage of every window size that it has.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
@@ -14,7 +15,7 @@ import (
 // This file is how operators' bans and grants bear on a request.
 
 // takeUnderOverride is Undecided if it finds an override that this node did not know of.
-func (l *Limiter) takeUnderOverride(ctx context.Context, r Request) (Decision, *Hold) {
+func (l *Limiter) takeUnderOverride(ctx context.Context, r Request) (decision.Decision, *Hold) {
 	r.own, r.ownCost = r.Limits, r.Cost
 	if !l.Overrides.Trusted() {
 		// A request that may never go to the store gives the check nothing to travel with.
@@ -24,7 +25,7 @@ func (l *Limiter) takeUnderOverride(ctx context.Context, r Request) (Decision, *
 			l.Overrides.Check()
 		}
 	}
-	if d := l.applyOverride(&r); d.Outcome != Undecided {
+	if d := l.applyOverride(&r); d.Outcome != decision.Undecided {
 		return d, nil
 	}
 	r.patience = l.MaxWait + l.marginsFor(r).ahead
@@ -35,7 +36,7 @@ func (l *Limiter) takeUnderOverride(ctx context.Context, r Request) (Decision, *
 }
 
 // applyOverride gives r the rates that apply now. It decides a request that is banned or unlimited.
-func (l *Limiter) applyOverride(r *Request) Decision {
+func (l *Limiter) applyOverride(r *Request) decision.Decision {
 	o := l.Overrides.Of(r.Key)
 	r.Limits = r.own
 	r.Limits, r.Cost, r.grant = l.limitsUnder(o.Grant, *r), r.ownCost, o.Grant
@@ -43,11 +44,11 @@ func (l *Limiter) applyOverride(r *Request) Decision {
 	case o.Ban != nil:
 		return l.refuseBanned(*r, o.Left(o.Ban))
 	case r.Limits == nil:
-		return Decision{Outcome: Unlimited, Source: FromOverride}
+		return decision.Decision{Outcome: decision.Unlimited, Source: decision.FromOverride}
 	case len(r.Limits.Windows) == 0:
 		r.Cost = 0 // slots count requests
 	}
-	return Decision{}
+	return decision.Decision{}
 }
 
 // limitsUnder returns those of a request under a grant, which may be nil. They are nil if it is unlimited.
@@ -74,26 +75,26 @@ func (l *Limiter) limitsUnder(grant *override.Grant, r Request) *store.Limits {
 }
 
 // refuseBanned tells of the ban's end, or of a window's if that is later.
-func (l *Limiter) refuseBanned(r Request, left int64) Decision {
-	d := Decision{BanLeft: left, first: algorithms.Status{Wait: left}}
+func (l *Limiter) refuseBanned(r Request, left int64) decision.Decision {
+	d := decision.OfBan(left)
 	if r.Limits != nil {
 		d = l.standingOfBanned(r)
-		d = d.withBan(max(left, d.BanLeft), 0)
+		d = d.WithBan(max(left, d.BanLeft), 0)
 	}
-	d.Outcome, d.Source = Refused, FromOverride
+	d.Outcome, d.Source = decision.Refused, decision.FromOverride
 	return d
 }
 
 // standingOfBanned asks a shared store once a second at most, so that a flood barely reaches it.
 // If that fails, the windows count as empty.
-func (l *Limiter) standingOfBanned(r Request) Decision {
+func (l *Limiter) standingOfBanned(r Request) decision.Decision {
 	now := l.state.clock()
 	if known := l.state.banned.get(r.Key); known != nil && now < known.freshEnds && known.cost == r.need() && known.decision.Limits.Equal(r.Limits) {
 		return known.repeat(now)
 	}
 	d, err := l.peek(r.Key, r.Limits, r.need())
 	if err != nil {
-		d = newDecision(Refused, r.Limits, func(int) algorithms.Status { return algorithms.Status{} })
+		d = decision.New(decision.Refused, r.Limits, func(int) algorithms.Status { return algorithms.Status{} })
 	}
 	if l.Shared != nil {
 		now = l.state.clock()
@@ -125,7 +126,7 @@ func (b *bannedKeys) add(key store.Key, r *refusal) {
 
 // askAndCheck is ask, together with any check of the overrides. Most checks find nothing new,
 // so the take does not wait for it. If the key's override has changed after all, the take is undone.
-func (l *Limiter) askAndCheck(c *call, r Request) (standIn Decision, overridden bool) {
+func (l *Limiter) askAndCheck(c *call, r Request) (standIn decision.Decision, overridden bool) {
 	if !r.checksOverrides {
 		return l.ask(c, r.storeFailed), false
 	}
@@ -135,11 +136,11 @@ func (l *Limiter) askAndCheck(c *call, r Request) (standIn Decision, overridden 
 	if !l.isOverridden(r) {
 		return standIn, false
 	}
-	if standIn.Outcome == Undecided && c.result.OK {
+	if standIn.Outcome == decision.Undecided && c.result.OK {
 		r.Refundable = true
 		l.newHold(r, c, c.op.Amount, nil).Cancel()
 	}
-	return Decision{}, true
+	return decision.Decision{}, true
 }
 
 // isOverridden reports whether a request has been banned, or has other rates by now.

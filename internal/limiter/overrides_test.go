@@ -10,6 +10,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/postgres"
@@ -79,19 +80,19 @@ func TestOverridesAcrossNodes(t *testing.T) {
 	inOffices(t, map[string]func(o *office){
 		"a ban holds within a second, costs nothing, and is lifted as soon": func(o *office) {
 			a, b := o.join(Policy{}), o.join(Policy{})
-			expect(o.T, b.take(1), Allowed, 0)
+			expect(o.T, b.take(1), decision.Allowed, 0)
 			o.must(a.Overrides.Ban(store.Key{1}, noAddress, hour, ""))
-			expect(o.T, a.take(1), Refused, hour)
+			expect(o.T, a.take(1), decision.Refused, hour)
 			o.clock.Add(1000)
-			expect(o.T, b.take(1), Refused, hour-1000)
-			expect(o.T, o.join(Policy{}).take(1), Refused, hour-1000)
-			expect(o.T, o.join(Policy{}).ask(o.Context(), Request{Key: store.Key{1}, Unlimited: true}), Refused, hour-1000)
+			expect(o.T, b.take(1), decision.Refused, hour-1000)
+			expect(o.T, o.join(Policy{}).take(1), decision.Refused, hour-1000)
+			expect(o.T, o.join(Policy{}).ask(o.Context(), Request{Key: store.Key{1}, Unlimited: true}), decision.Refused, hour-1000)
 			o.hasUsed(a, 1)
 
 			_, err := a.Overrides.Lift(store.Key{1})
 			o.must(err)
 			o.clock.Add(1000)
-			expect(o.T, b.take(1), Allowed, 0)
+			expect(o.T, b.take(1), decision.Allowed, 0)
 		},
 		"a short ban tells of a window's longer wait, and a flood of it stays on the node": func(o *office) {
 			n := o.join(Policy{})
@@ -102,7 +103,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 				o.clock.Add(5)
 				n.take(1)
 			}
-			expect(o.T, n.take(1), Refused, 59_500)
+			expect(o.T, n.take(1), decision.Refused, 59_500)
 			if calls := n.calls.Load(); calls != 3 {
 				o.Errorf("the node made %d calls", calls)
 			}
@@ -111,8 +112,8 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			a, b := o.join(Policy{}), o.join(Policy{})
 			o.must(b.Overrides.Grant(store.Key{1}, noAddress, per(9, 60_000), hour, ""))
 			o.must(a.Overrides.Grant(store.Key{1}, noAddress, per(1, 60_000), hour, ""))
-			expect(o.T, b.take(1), Allowed, 0)
-			expect(o.T, b.take(1), Refused, 60_000)
+			expect(o.T, b.take(1), decision.Allowed, 0)
+			expect(o.T, b.take(1), decision.Refused, 60_000)
 			o.hasUsed(a, 1)
 		},
 		"a first take that is undone leaves nothing, however the zone counts": func(o *office) {
@@ -123,7 +124,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 				n.limits.Slots, n.limits.HasSlots = 1, true
 				var burst sync.WaitGroup
 				for range 8 {
-					burst.Go(func() { expect(o.T, n.take(1), Refused, hour) })
+					burst.Go(func() { expect(o.T, n.take(1), decision.Refused, hour) })
 				}
 				burst.Wait()
 				o.hasUsed(a, 0)
@@ -135,7 +136,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			b.take(1)
 			o.must(a.Overrides.Grant(store.Key{1}, noAddress, per(3, 60_000), 5000, ""))
 			o.clock.Add(1000)
-			expect(o.T, b.take(1), Allowed, 0)
+			expect(o.T, b.take(1), decision.Allowed, 0)
 			o.hasUsed(a, 3)
 		},
 		"a grant ends a remembered refusal, and then itself": func(o *office) {
@@ -144,11 +145,11 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			b.take(1)
 			o.must(a.Overrides.Grant(store.Key{1}, noAddress, nil, 5000, ""))
 			o.clock.Add(500)
-			expect(o.T, b.take(1), Refused, 59_500)
+			expect(o.T, b.take(1), decision.Refused, 59_500)
 			o.clock.Add(500)
-			expect(o.T, b.take(1), Unlimited, 0)
+			expect(o.T, b.take(1), decision.Unlimited, 0)
 			o.clock.Add(4000)
-			expect(o.T, b.take(1), Refused, 55_000)
+			expect(o.T, b.take(1), decision.Refused, 55_000)
 		},
 		"a lease does not outlast a ban": func(o *office) {
 			a, b := o.join(Policy{}), o.join(Policy{Lease: true})
@@ -156,10 +157,10 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			b.limits.Windows = per(100_000, hour)
 			b.take(2)
 			o.clock.Add(600)
-			await(o.T, "a lease", func() bool { return b.take(1).Source == FromLease })
+			await(o.T, "a lease", func() bool { return b.take(1).Source == decision.FromLease })
 			o.must(a.Overrides.Ban(store.Key{1}, noAddress, hour, ""))
 			o.clock.Add(400)
-			expect(o.T, b.take(1), Refused, hour-400)
+			expect(o.T, b.take(1), decision.Refused, hour-400)
 		},
 		"a busy node checks in the background, and a waiter hears of it": func(o *office) {
 			a, b := o.join(Policy{}), o.join(Policy{MaxWait: 120_000})
@@ -171,7 +172,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			o.must(a.Overrides.Grant(store.Key{1}, noAddress, per(3, 60_000), hour, ""))
 			o.clock.Add(950)
 			b.take(2)
-			expect(o.T, <-waiter, Allowed, 0)
+			expect(o.T, <-waiter, decision.Allowed, 0)
 		},
 		"a check costs no round trip, and none is made for a second": func(o *office) {
 			n := o.join(Policy{})
@@ -208,21 +209,21 @@ func TestOverridesOutlastTheStore(t *testing.T) {
 		server.Kill()
 		clock.Add(5000)
 
-		expect(t, n.take(1), Refused, hour-5000)
-		expect(t, n.take(3), Unlimited, 0)
+		expect(t, n.take(1), decision.Refused, hour-5000)
+		expect(t, n.take(3), decision.Unlimited, 0)
 		if n.fallbacks.Load() != 0 {
 			t.Error("an override counted as a fallback")
 		}
 		n.take(2)
-		expect(t, n.take(2), map[OnError]Outcome{OnErrorLocal: Refused, OnErrorAllow: Unchecked, OnErrorDeny: Unavailable}[onError], 60_000)
+		expect(t, n.take(2), map[OnError]decision.Outcome{OnErrorLocal: decision.Refused, OnErrorAllow: decision.Unchecked, OnErrorDeny: decision.Unavailable}[onError], 60_000)
 		if n.Overrides.Ban(store.Key{4}, noAddress, hour, "") == nil || n.Overrides.Of(store.Key{4}).Any() {
 			t.Error("a change was made without the store")
 		}
-		expect(t, n.take(1), Refused, hour-5000)
+		expect(t, n.take(1), decision.Refused, hour-5000)
 	}
 }
 
-func (w *waitingRoom) override(change func(b *override.Book) error) {
+func (w *waitingRoom) override(change func(b *override.Table) error) {
 	if err := change(w.a.Overrides); err != nil {
 		w.Fatal(err)
 	}
@@ -241,12 +242,12 @@ func TestWaitersMeetOverrides(t *testing.T) {
 	}
 	tellOfLines(t, allStores, map[string]lineStory{
 		"a ban turns them away": story(func(w *waitingRoom) {
-			w.override(func(b *override.Book) error { return b.Ban(w.key, noAddress, hour, "") })
+			w.override(func(b *override.Table) error { return b.Ban(w.key, noAddress, hour, "") })
 			w.expect("b is refused at 8s", "c is refused at 8s")
 			w.hasUsed(1)
 		}),
 		"a grant lets them in": story(func(w *waitingRoom) {
-			w.override(func(b *override.Book) error { return b.Grant(w.key, noAddress, per(3, 10_000), hour, "") })
+			w.override(func(b *override.Table) error { return b.Grant(w.key, noAddress, per(3, 10_000), hour, "") })
 			w.expect("b passes at 8s", "c passes at 8s")
 			if waited := w.ticket("c").Waited; waited != 8000 {
 				w.Errorf("it has waited for %d ms", waited)
@@ -254,14 +255,14 @@ func TestWaitersMeetOverrides(t *testing.T) {
 		}),
 		"a grant that changes nothing for them keeps their order": story(func(w *waitingRoom) {
 			w.arrive("d", 1)
-			w.override(func(b *override.Book) error { return b.Grant(w.key, noAddress, per(5000, hour), hour, "") })
+			w.override(func(b *override.Table) error { return b.Grant(w.key, noAddress, per(5000, hour), hour, "") })
 			time.Sleep(time.Minute)
 			w.expect("b passes at 10s", "c passes at 20s", "d passes at 30s")
 		}),
 		"a tighter grant gives them no more time to wait": story(func(w *waitingRoom) {
 			time.Sleep(3 * time.Second)
 			w.expect("b passes at 10s")
-			w.override(func(b *override.Book) error { return b.Grant(w.key, noAddress, per(0, 20_000), hour, "") })
+			w.override(func(b *override.Table) error { return b.Grant(w.key, noAddress, per(0, 20_000), hour, "") })
 			w.expect("c is refused at 11s")
 		}),
 	})

@@ -3,6 +3,7 @@ package limiter
 import (
 	"unsafe"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -11,7 +12,7 @@ const mapEntryBytes = 56
 
 // refusal is what the store said. Only its ends change, under the lock.
 type refusal struct {
-	decision Decision
+	decision decision.Decision
 	limiter  uint64 // the number of the one that asked
 	cost     int64
 	learned  int64
@@ -34,7 +35,7 @@ func (r *refusal) bytes() int64 {
 	if r == nil {
 		return mapEntryBytes
 	}
-	return int64(unsafe.Sizeof(*r)) + int64(cap(r.decision.others))*int64(unsafe.Sizeof(r.decision.first)) + r.earlier.bytes()
+	return int64(unsafe.Sizeof(*r)) + int64(r.decision.Rates()-1)*int64(unsafe.Sizeof(r.decision.Status(0))) + r.earlier.bytes()
 }
 
 // covers reports whether the store would still refuse that cost under those limits.
@@ -57,4 +58,4 @@ func (r *refusal) keepCheapest(before *refusal) {
 	}
 }
 
-func (r *refusal) repeat(now int64) Decision { return r.decision.aged(max(0, now-r.learned)) }
+func (r *refusal) repeat(now int64) decision.Decision { return r.decision.Aged(max(0, now-r.learned)) }

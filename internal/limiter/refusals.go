@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 )
@@ -72,7 +73,7 @@ func (rs *refusals) memoLocked(key store.Key, now int64) memo {
 // recall repeats a refusal if the store has just refused the very same question.
 // Other limits, another cost or another config go to the store, with the memo: a
 // reload may have brought another store, or another way to count.
-func (rs *refusals) recall(limiter uint64, request Request, now int64) (Decision, memo) {
+func (rs *refusals) recall(limiter uint64, request Request, now int64) (decision.Decision, memo) {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	m := rs.memoLocked(request.Key, now)
@@ -83,15 +84,15 @@ func (rs *refusals) recall(limiter uint64, request Request, now int64) (Decision
 	default:
 		r.freshEnds = 0 // this request may well be charged, and outdate it
 	}
-	return Decision{}, m
+	return decision.Decision{}, m
 }
 
 // uphold refuses a take without the store, if that left the key banned, or waiting
 // for no more than the take asks of the same rates. Otherwise it is Undecided.
-func (rs *refusals) uphold(op *store.Op, now int64) Decision {
+func (rs *refusals) uphold(op *store.Op, now int64) decision.Decision {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
-	var d Decision
+	var d decision.Decision
 	switch r := rs.byKey[op.Key]; {
 	case r == nil:
 		return d
@@ -99,18 +100,18 @@ func (rs *refusals) uphold(op *store.Op, now int64) Decision {
 		d = r.repeat(now)
 	case now < r.banEnds && !op.Limits.NoBans:
 		blank := func(int) algorithms.Status { return algorithms.Status{} }
-		d = newDecision(Refused, op.Limits, blank).withBan(r.learned+r.decision.BanLeft, now)
+		d = decision.New(decision.Refused, op.Limits, blank).WithBan(r.learned+r.decision.BanLeft, now)
 	case r.earlier.covers(op.Limits, op.Cost, now):
 		d = r.earlier.repeat(now)
 	default:
 		return d
 	}
-	d.Source = FromMemory
-	return d.forCost(op.Cost)
+	d.Source = decision.FromMemory
+	return d.ForCost(op.Cost)
 }
 
 // remember keeps the refusal or ban that a call got from the store.
-func (l *Limiter) remember(c *call, d Decision, m memo, repeatable bool) {
+func (l *Limiter) remember(c *call, d decision.Decision, m memo, repeatable bool) {
 	// The store decided at some time between asked and now. Counting from the
 	// former refuses no rightful retry, and from the latter promises none too soon.
 	r := &refusal{decision: d, limiter: l.number, cost: c.op.Cost, learned: l.state.clock()}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
@@ -43,58 +44,58 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 		story func(o *outage)
 	}{
 		"until its wait ends": {Policy{}, func(o *outage) {
-			expect(o.T, o.take(1), Refused, 55_000)
+			expect(o.T, o.take(1), decision.Refused, 55_000)
 			o.begin()
-			expect(o.T, o.take(1), Refused, 50_000)
+			expect(o.T, o.take(1), decision.Refused, 50_000)
 			o.clock.Add(49_999)
-			expect(o.T, o.take(1), Refused, 1)
+			expect(o.T, o.take(1), decision.Refused, 1)
 			o.clock.Add(1)
-			expect(o.T, o.take(1), Allowed, 0)
+			expect(o.T, o.take(1), decision.Allowed, 0)
 		}},
 		"for equal rates and at least that cost": {Policy{}, func(o *outage) {
-			expect(o.T, o.ask(2, o.withLimit(3)), Refused, 55_000)
+			expect(o.T, o.ask(2, o.withLimit(3)), decision.Refused, 55_000)
 			o.begin()
-			expect(o.T, o.ask(3, o.withLimit(3)), Refused, 50_000)
-			expect(o.T, o.ask(4, o.withLimit(3)), Refused, algorithms.Never)
-			expect(o.T, o.ask(1, o.withLimit(3)), Allowed, 0)
-			expect(o.T, o.ask(2, o.withLimit(9)), Allowed, 0)
+			expect(o.T, o.ask(3, o.withLimit(3)), decision.Refused, 50_000)
+			expect(o.T, o.ask(4, o.withLimit(3)), decision.Refused, algorithms.Never)
+			expect(o.T, o.ask(1, o.withLimit(3)), decision.Allowed, 0)
+			expect(o.T, o.ask(2, o.withLimit(9)), decision.Allowed, 0)
 		}},
 		"asking for more does not have it forgotten": {Policy{}, func(o *outage) {
 			o.take(1)
-			expect(o.T, o.ask(2, o.limits), Refused, 55_000)
-			expect(o.T, o.ask(3, o.limits), Refused, algorithms.Never)
+			expect(o.T, o.ask(2, o.limits), decision.Refused, 55_000)
+			expect(o.T, o.ask(3, o.limits), decision.Refused, algorithms.Never)
 			o.begin()
-			expect(o.T, o.take(1), Refused, 50_000)
+			expect(o.T, o.take(1), decision.Refused, 50_000)
 		}},
 		"nor does a ban that could not be stored": {Policy{Ban: hour}, func(o *outage) {
 			o.server.Do("acl", "setuser", "default", "-set", "-setrange")
-			expect(o.T, o.take(1), Refused, 55_000)
+			expect(o.T, o.take(1), decision.Refused, 55_000)
 			o.begin()
-			expect(o.T, o.take(1), Refused, 50_000)
+			expect(o.T, o.take(1), decision.Refused, 50_000)
 		}},
 		"a ban holds for any rates, unless the zone has no bans any more": {Policy{Ban: hour}, func(o *outage) {
-			expect(o.T, o.take(1), Refused, hour)
+			expect(o.T, o.take(1), decision.Refused, hour)
 			o.begin()
 			o.first.Settle(0)
-			expect(o.T, o.take(1), Refused, hour-5000)
-			expect(o.T, o.ask(1, o.withLimit(9)), Refused, hour-5000)
+			expect(o.T, o.take(1), decision.Refused, hour-5000)
+			expect(o.T, o.ask(1, o.withLimit(9)), decision.Refused, hour-5000)
 			lenient := o.withLimit(2)
 			lenient.NoBans = true
-			expect(o.T, o.ask(1, lenient), Allowed, 0)
+			expect(o.T, o.ask(1, lenient), decision.Allowed, 0)
 			o.clock.Add(hour - 5000)
-			expect(o.T, o.take(1), Allowed, 0)
+			expect(o.T, o.take(1), decision.Allowed, 0)
 		}},
 		"a refund ends a refusal": {Policy{}, func(o *outage) {
 			o.take(1)
 			o.first.Settle(0)
 			o.begin()
-			expect(o.T, o.take(1), Allowed, 0)
+			expect(o.T, o.take(1), decision.Allowed, 0)
 		}},
 		"but not a ban": {Policy{Ban: hour}, func(o *outage) {
 			o.take(1)
 			o.first.Settle(0)
 			o.begin()
-			expect(o.T, o.take(1), Refused, hour-5000)
+			expect(o.T, o.take(1), decision.Refused, hour-5000)
 		}},
 		"nor does a refund that failed, or a late cost": {Policy{}, func(o *outage) {
 			late := o.ask(1, o.withLimit(3))
@@ -102,7 +103,7 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			late.Settle(2)
 			o.begin()
 			o.first.Settle(0)
-			expect(o.T, o.take(1), Refused, 50_000)
+			expect(o.T, o.take(1), decision.Refused, 50_000)
 		}},
 		"a reset ends a ban, though it reaches only this node": {Policy{Ban: hour}, func(o *outage) {
 			o.take(1)
@@ -110,26 +111,26 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			if o.Reset(store.Key{1}, o.limits) == nil {
 				o.Error("the reset reached a dead store")
 			}
-			expect(o.T, o.take(1), Allowed, 0)
+			expect(o.T, o.take(1), decision.Allowed, 0)
 		}},
 		"so does a later admission": {Policy{Ban: hour}, func(o *outage) {
 			o.take(1)
 			o.server.Do("flushall")
-			expect(o.T, o.take(1), Allowed, 0)
+			expect(o.T, o.take(1), decision.Allowed, 0)
 			o.begin()
-			expect(o.T, o.take(1), Allowed, 0)
+			expect(o.T, o.take(1), decision.Allowed, 0)
 		}},
 		"attempts go on counting": {Policy{Count: CountAttempts}, func(o *outage) {
-			expect(o.T, o.take(1), Refused, 55_000)
+			expect(o.T, o.take(1), decision.Refused, 55_000)
 			o.begin()
-			expect(o.T, o.take(1), Refused, 50_000)
-			expect(o.T, o.take(1), Refused, 50_000)
-			expect(o.T, o.take(1), Refused, 60_000)
+			expect(o.T, o.take(1), decision.Refused, 50_000)
+			expect(o.T, o.take(1), decision.Refused, 50_000)
+			expect(o.T, o.take(1), decision.Refused, 60_000)
 		}},
 		"allow still passes all": {Policy{Ban: hour, OnError: OnErrorAllow}, func(o *outage) {
 			o.take(1)
 			o.begin()
-			expect(o.T, o.take(1), Unchecked, 0)
+			expect(o.T, o.take(1), decision.Unchecked, 0)
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -168,7 +169,7 @@ func TestRefusalsLiveWithinMaxSizeAndBansOutlastAFlood(t *testing.T) {
 	server.Kill()
 	clock.Add(2000)
 	flood(3)
-	expect(t, n.take(1), Refused, 59_000)
+	expect(t, n.take(1), decision.Refused, 59_000)
 	if bytes := n.state.Table.Stats().Bytes; bytes > ceiling {
 		t.Errorf("with the fallback's keys they hold %d bytes", bytes)
 	}

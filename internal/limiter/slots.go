@@ -2,6 +2,7 @@ package limiter
 
 import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -20,7 +21,7 @@ func (c *call) slotStatus() algorithms.Status {
 	case c.op.Limits.Slots == 0:
 		s.Wait = algorithms.Never
 	default:
-		s.Reset, s.Wait = crowdedWait, crowdedWait
+		s.Reset, s.Wait = decision.BusyWait, decision.BusyWait
 	}
 	return s
 }
@@ -37,7 +38,7 @@ func (h *Hold) keepSlot() {
 // markSlot sets a slot that is never refused. In memory it does so at once. In the shared
 // store, which has just failed this request, it does so only if the request goes on for a while.
 func (h *Hold) markSlot(inShared bool) *marker {
-	m := h.limiter.newMarker(h.request.Key, h.request.Limits, inShared, store.Mark{ID: newMarkID(), Slot: true})
+	m := h.limiter.newMarker(h.request.Key, h.request.Limits, inShared, store.InFlight{ID: newMarkID(), Slot: true})
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if inShared {
@@ -61,8 +62,8 @@ func (h *Hold) freeSlot() {
 
 // newUncheckedHold gives a slot to a request that passes while the store fails, since it
 // may still be running when the store is back. It returns nil for any other.
-func (l *Limiter) newUncheckedHold(r Request, standIn Decision) *Hold {
-	if standIn.Outcome != Unchecked || !r.Limits.HasSlots || r.NoSlot {
+func (l *Limiter) newUncheckedHold(r Request, standIn decision.Decision) *Hold {
+	if standIn.Outcome != decision.Unchecked || !r.Limits.HasSlots || r.NoSlot {
 		return nil
 	}
 	h := &Hold{limiter: l, request: r, free: true}
@@ -73,17 +74,17 @@ func (l *Limiter) newUncheckedHold(r Request, standIn Decision) *Hold {
 
 // withdrawClaim frees the slot that a call with no answer may have got.
 func (l *Limiter) withdrawClaim(c *call) {
-	m := l.newMarker(c.op.Key, c.op.Limits, true, c.op.Marking.Mark)
+	m := l.newMarker(c.op.Key, c.op.Limits, true, c.op.Tracking.InFlight)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.mark, m.stored = store.Mark{ID: m.mark.ID}, true
+	m.mark, m.stored = store.InFlight{ID: m.mark.ID}, true
 	m.writeAfter(0)
 }
 
 // holdsEverySlot reports whether this node's own requests fill the key's slots. It then
 // hears of the first that ends, and need not ask the store before that.
 func (l *Limiter) holdsEverySlot(r Request) bool {
-	c := newCall(store.Op{Kind: store.Take, Key: r.Key, Limits: r.Limits, Cost: 1, Marking: new(store.Marking)}, false)
+	c := newCall(store.Op{Kind: store.Take, Key: r.Key, Limits: r.Limits, Cost: 1, Tracking: new(store.Tracking)}, false)
 	defer c.free()
 	_ = l.do(c) // memory never fails
 	return c.result.Running >= r.Limits.Slots

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
@@ -18,7 +19,7 @@ func slots(n int64, windows ...algorithms.Window) []algorithms.Window {
 func (f *fleet) holds(want int64) {
 	f.Helper()
 	synctest.Wait()
-	if got := f.read().slots().Used; got != want {
+	if got := f.read().Slots().Used; got != want {
 		f.Errorf("at %s, the store says %d slots are held; want %d", time.Since(f.began), got, want)
 	}
 }
@@ -36,7 +37,7 @@ func (f *fleet) runs(m *member) ticket {
 
 func (f *fleet) findsNoSlot(m *member) {
 	f.Helper()
-	if t := f.send(m, 1); !t.LacksSlot() || t.Wait() != crowdedWait || t.Hold != nil {
+	if t := f.send(m, 1); !t.LacksSlot() || t.Wait() != decision.BusyWait || t.Hold != nil {
 		f.Errorf("at %s, got %+v", time.Since(f.began), t.Decision)
 	}
 }
@@ -55,7 +56,7 @@ func TestSlots(t *testing.T) {
 		}},
 		"a window that refuses tells its own wait": {Policy{}, slots(1, per(1, 300)...), func(w *waitingRoom) {
 			w.runs(w.a)
-			expect(w.T, w.send(w.a, 1), Refused, 300)
+			expect(w.T, w.send(w.a, 1), decision.Refused, 300)
 			time.Sleep(300 * time.Millisecond)
 			w.findsNoSlot(w.a)
 		}},
@@ -68,7 +69,7 @@ func TestSlots(t *testing.T) {
 			w.holds(0)
 		}},
 		"none at all": {Policy{MaxWait: 1000, Ban: hour}, slots(0), func(w *waitingRoom) {
-			expect(w.T, w.send(w.a, 1), Refused, algorithms.Never)
+			expect(w.T, w.send(w.a, 1), decision.Refused, algorithms.Never)
 		}},
 		"a slot outlasts its charge, a reset, and minutes": {Policy{Count: CountStatus}, slots(1, per(5, hour)...), func(w *waitingRoom) {
 			stream := w.runs(w.a)
@@ -218,7 +219,7 @@ func TestSlotsAcrossNodes(t *testing.T) {
 		}},
 		"a key that always fails is soon left alone": {Policy{}, slots(1), func(w *waitingRoom) {
 			w.a.over(passage{unsent: errLost})
-			expect(w.T, w.send(w.a, 1), Unavailable, 0)
+			expect(w.T, w.send(w.a, 1), decision.Unavailable, 0)
 			time.Sleep(time.Hour)
 			w.hasCalled(w.a, 1+sentSlotRemovals)
 		}},
@@ -229,7 +230,7 @@ func TestSlotsAcrossNodes(t *testing.T) {
 				}
 				return p
 			}))
-			expect(w.T, w.send(w.a, 1), Unavailable, 0)
+			expect(w.T, w.send(w.a, 1), decision.Unavailable, 0)
 			w.holds(0)
 		}},
 	})

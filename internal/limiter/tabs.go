@@ -22,7 +22,7 @@ type tabs struct {
 
 type tab struct {
 	users    int
-	open     ledger.Marks
+	open     ledger.InFlightList
 	returned int64 // the sum of all that has been given back
 }
 
@@ -88,7 +88,7 @@ func (w *tabWatch) openCharges(c *call) (open openCharges) {
 
 	w.tabs.mu.Lock()
 	defer w.tabs.mu.Unlock()
-	for i, onTab := range w.tab.open.Open(c.op.Limits, &c.result) {
+	for i, onTab := range w.tab.open.Pending(c.op.Limits, &c.result) {
 		// What was given back meanwhile may have been there still when the store looked.
 		open[i] = onTab + w.tab.returned - w.returned
 	}
@@ -100,15 +100,15 @@ type tabEntry struct {
 	tabs *tabs
 	key  store.Key
 	tab  *tab
-	mark store.Mark
+	mark store.InFlight
 }
 
 // add puts an admitted take's charge on the tab.
 func (w *tabWatch) add(c *call) *tabEntry {
-	mark := store.Mark{ID: newMarkID(), Amount: c.op.Amount, Generation: c.result.Generation, Time: c.result.Now}
+	mark := store.InFlight{ID: newMarkID(), Amount: c.op.Amount, Generation: c.result.Generation, Time: c.result.Now}
 	w.tabs.mu.Lock()
 	defer w.tabs.mu.Unlock()
-	w.tab.open = ledger.AppendMark(w.tab.open, mark, mark.Time+localMarkLife)
+	w.tab.open = ledger.AppendInFlight(w.tab.open, mark, mark.Time+localMarkLife)
 	return &tabEntry{tabs: w.tabs, key: w.key, tab: w.tabs.use(w.key), mark: mark}
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -22,7 +23,7 @@ func (l *Limiter) foresees(r Request) bool {
 }
 
 // lookBehind decides a request as if those ahead had been admitted first, and takes nothing.
-func (l *Limiter) lookBehind(r Request, ahead load) (d Decision) {
+func (l *Limiter) lookBehind(r Request, ahead load) (d decision.Decision) {
 	need := load{cost: ahead.cost + r.need()}
 	if l.MaxWait > 0 && !r.NoSlot {
 		need.requests = ahead.requests + 1
@@ -32,21 +33,21 @@ func (l *Limiter) lookBehind(r Request, ahead load) (d Decision) {
 		d = l.foresee(r, need.cost)
 	}
 	// While every slot is taken, those ahead may well give up before they are charged.
-	if d.Outcome == Undecided || d.Outcome == Refused && d.slots().Remaining == 0 {
+	if d.Outcome == decision.Undecided || d.Outcome == decision.Refused && d.Slots().Remaining == 0 {
 		d, _ = l.decide(store.Take, r, 0) // a hold of nothing needs no ending
 	}
-	if d.Outcome == Allowed && (d.remaining() < need.cost || d.slots().Remaining < need.requests) {
+	if d.Outcome == decision.Allowed && (d.Remaining() < need.cost || d.Slots().Remaining < need.requests) {
 		return crowdedOut(d, need)
 	}
 	return d
 }
 
 // crowdedOut turns an admission into the refusal of a request that needs more room.
-func crowdedOut(d Decision, need load) Decision {
-	crowded := newDecision(Crowded, d.Limits, func(i int) algorithms.Status {
+func crowdedOut(d decision.Decision, need load) decision.Decision {
+	crowded := decision.New(decision.Busy, d.Limits, func(i int) algorithms.Status {
 		s := d.Standing(i)
 		if s.OfSlots && s.Remaining < need.requests || !s.OfSlots && s.Remaining < need.cost {
-			s.Remaining, s.Reset, s.Wait = 0, crowdedWait, crowdedWait
+			s.Remaining, s.Reset, s.Wait = 0, decision.BusyWait, decision.BusyWait
 		}
 		return s.Status
 	})
@@ -60,7 +61,7 @@ func crowdedOut(d Decision, need load) Decision {
 // In a log, what is admitted leaves a window later. So each whole limit in the total adds one
 // window to the wait for the rest: a total of 23 under 10 is two windows after there is room
 // for 3. Room for 3 under 10 is room for 1 under 8, so one reading serves every window.
-func (l *Limiter) foresee(r Request, total int64) Decision {
+func (l *Limiter) foresee(r Request, total int64) decision.Decision {
 	limits, lowered := r.Limits, *r.Limits
 	lowered.Windows = slices.Clone(limits.Windows)
 	for i, w := range limits.Windows {
@@ -69,14 +70,14 @@ func (l *Limiter) foresee(r Request, total int64) Decision {
 	r.Limits, r.Cost = &lowered, 1
 	c := l.newTake(store.Take, r, 0)
 	defer c.free()
-	if standIn := l.ask(c, nil); standIn.Outcome != Undecided {
+	if standIn := l.ask(c, nil); standIn.Outcome != decision.Undecided {
 		if standIn.Limits != nil {
 			standIn.Limits = limits
 		}
 		return standIn
 	}
 
-	outcome, statuses := Allowed, make([]algorithms.Status, limits.Rates())
+	outcome, statuses := decision.Allowed, make([]algorithms.Status, limits.Rates())
 	for i := range statuses {
 		s := c.status(i)
 		if i < len(limits.Windows) {
@@ -86,7 +87,7 @@ func (l *Limiter) foresee(r Request, total int64) Decision {
 			s.Remaining, s.Reset = 0, s.Wait
 		}
 		if s.Wait > 0 || c.result.BannedUntil != 0 {
-			outcome = Refused
+			outcome = decision.Refused
 		}
 		statuses[i] = s
 	}
@@ -127,12 +128,12 @@ func (c *call) turnInPeriods(i int, w algorithms.Window, total int64) int64 {
 }
 
 // rememberTurnedAway keeps the store's reason not to let a request wait in the line.
-func (l *Limiter) rememberTurnedAway(in *line, r Request, d Decision, patience int64) {
-	if d.Passes() || d.Source != FromStore || l.MaxWait == 0 {
+func (l *Limiter) rememberTurnedAway(in *line, r Request, d decision.Decision, patience int64) {
+	if d.Passes() || d.Source != decision.FromStore || l.MaxWait == 0 {
 		return
 	}
 	now, holds := l.state.clock(), min(d.Wait(), turnedAwayFor)
-	if d.Outcome == Refused && d.Wait() > patience {
+	if d.Outcome == decision.Refused && d.Wait() > patience {
 		holds = min(holds, d.Wait()-patience)
 	}
 	// The shortest wait is kept. A longer one counted requests that were turned away too.
@@ -142,10 +143,10 @@ func (l *Limiter) rememberTurnedAway(in *line, r Request, d Decision, patience i
 }
 
 // recall repeats that reason for an equal request. Otherwise it is Undecided.
-func (in *line) recall(r Request, now int64) Decision {
+func (in *line) recall(r Request, now int64) decision.Decision {
 	known := in.turnedAway.Load()
 	if known == nil || now >= known.freshEnds || known.cost != r.need() || r.NoSlot || !known.decision.Limits.Equal(r.Limits) {
-		return Decision{}
+		return decision.Decision{}
 	}
 	return known.repeat(now)
 }

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 )
 
 // This file is how a request waits in its key's line. With max_wait, any request that
@@ -46,17 +48,17 @@ func millis(n int64) time.Duration { return time.Duration(n) * time.Millisecond 
 func (p *Policy) Queues() bool { return p.MaxWait > 0 || p.Count == CountStatus && !p.NoReserve }
 
 // takeInTurn decides a request behind those of its key that came before it.
-func (l *Limiter) takeInTurn(ctx context.Context, r Request) (d Decision, h *Hold) {
+func (l *Limiter) takeInTurn(ctx context.Context, r Request) (d decision.Decision, h *Hold) {
 	place, behindWaiters := l.state.queue.join(r.Key, r.Cost, r.Limits)
 	defer func() { place.leave(roomAfter(d)) }()
 
 	if behindWaiters {
 		l.checkOverrides()
 		if l.isOverridden(r) {
-			return Decision{}, nil
+			return decision.Decision{}, nil
 		}
 		d = place.line.recall(r, l.state.clock())
-		if d.Outcome != Undecided {
+		if d.Outcome != decision.Undecided {
 			return d, nil
 		}
 	} else {
@@ -87,7 +89,7 @@ func (l *Limiter) takeInTurn(ctx context.Context, r Request) (d Decision, h *Hol
 }
 
 // wait keeps a request that d holds back in its place, until it is decided for good.
-func (l *Limiter) wait(ctx context.Context, place *place, r Request, d Decision) (_ Decision, h *Hold) {
+func (l *Limiter) wait(ctx context.Context, place *place, r Request, d decision.Decision) (_ decision.Decision, h *Hold) {
 	if r.OnWait != nil {
 		r.OnWait()
 	}
@@ -99,13 +101,13 @@ func (l *Limiter) wait(ctx context.Context, place *place, r Request, d Decision)
 		sleep(ctx, min(margins.delay(woken), time.Until(deadline)))
 		if ctx.Err() != nil {
 			place.line.turnedAway.Store(nil)
-			d = d.withOutcome(Crowded) // it has left, and so was never over its limit
+			d = d.WithOutcome(decision.Busy) // it has left, and so was never over its limit
 			break
 		}
 		l.checkOverrides()
 		if l.isOverridden(r) {
 			d = l.applyOverride(&r)
-			if d.Outcome != Undecided {
+			if d.Outcome != decision.Undecided {
 				break
 			}
 			place.setLimits(r.Limits)
@@ -120,19 +122,19 @@ func (l *Limiter) wait(ctx context.Context, place *place, r Request, d Decision)
 }
 
 // waitsOut reports whether a request that has so many milliseconds left waits for what holds it back.
-func (l *Limiter) waitsOut(d Decision, left int64) bool {
+func (l *Limiter) waitsOut(d decision.Decision, left int64) bool {
 	if l.MaxWait == 0 {
-		return d.Outcome == Crowded && !d.LacksSlot()
+		return d.Outcome == decision.Busy && !d.LacksSlot()
 	}
-	return d.Outcome == Crowded || d.Outcome == Refused && !d.Banned() && d.Wait() <= left
+	return d.Outcome == decision.Busy || d.Outcome == decision.Refused && !d.Banned() && d.Wait() <= left
 }
 
 // longestFor returns how long a request may wait in all, while d is what holds it back.
-func (l *Limiter) longestFor(d Decision, m margins) time.Duration {
+func (l *Limiter) longestFor(d decision.Decision, m margins) time.Duration {
 	switch {
 	case l.MaxWait == 0:
 		return openChargesWait
-	case d.Outcome == Crowded:
+	case d.Outcome == decision.Busy:
 		return millis(l.MaxWait)
 	}
 	return millis(l.MaxWait)*(100+overrunPercent)/100 + m.overrun()
@@ -146,12 +148,12 @@ func (l *Limiter) mostWaiters() crowd {
 }
 
 // askAgainAt returns when the front of a line asks the store, if nothing wakes it.
-func (l *Limiter) askAgainAt(r Request, d Decision, pause time.Duration) time.Time {
+func (l *Limiter) askAgainAt(r Request, d decision.Decision, pause time.Duration) time.Time {
 	wait := millis(d.Wait())
 	switch {
 	case d.LacksSlot() && l.holdsEverySlot(r):
 		wait = millis(LongestWait)
-	case d.Outcome == Crowded && l.Shared != nil:
+	case d.Outcome == decision.Busy && l.Shared != nil:
 		_, lines := l.state.queue.size()
 		wait = max(min(wait, pause), time.Duration(lines)*pauseALine)
 	}
@@ -160,11 +162,11 @@ func (l *Limiter) askAgainAt(r Request, d Decision, pause time.Duration) time.Ti
 
 // roomAfter returns how much the waiters behind a request may ask for at once. If
 // the key is banned or the store has failed, none of them has a reason to wait.
-func roomAfter(d Decision) load {
+func roomAfter(d decision.Decision) load {
 	if d.Banned() || d.Rates() == 0 {
 		return boundless
 	}
-	return load{d.slots().Remaining, d.remaining()}
+	return load{d.Slots().Remaining, d.Remaining()}
 }
 
 // Waiting returns how many of the zone's requests wait on this node.

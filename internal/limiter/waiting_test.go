@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
@@ -45,7 +46,7 @@ func (w *waitingRoom) arriveAt(m *member, name string, r Request) (hangUp func()
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.admitted[name] = t
-		outcome := map[Outcome]string{Allowed: "passes", Crowded: "is crowded out", Refused: "is refused", Unchecked: "is unchecked", Unavailable: "is unavailable"}[t.Outcome]
+		outcome := map[decision.Outcome]string{decision.Allowed: "passes", decision.Busy: "is crowded out", decision.Refused: "is refused", decision.Unchecked: "is unchecked", decision.Unavailable: "is unavailable"}[t.Outcome]
 		w.events = append(w.events, fmt.Sprint(name, " ", outcome, " at ", time.Since(w.began)))
 	}()
 	synctest.Wait()
@@ -119,7 +120,7 @@ func TestEachWaiterHasTenSeconds(t *testing.T) {
 		w.arrive("c", 1)
 		time.Sleep(time.Minute)
 		w.expect("a passes at 0s", "b is crowded out at 10s", "c is crowded out at 13s")
-		expect(w.T, w.ticket("c"), Crowded, 1000)
+		expect(w.T, w.ticket("c"), decision.Busy, 1000)
 	})
 }
 
@@ -140,7 +141,7 @@ func TestABanEndsEveryWait(t *testing.T) {
 		}
 		w.ticket("a").SettleMatch(1)
 		w.expect("a passes at 0s", "b is refused at 0s", "c is refused at 0s")
-		expect(w.T, w.ticket("c"), Refused, hour)
+		expect(w.T, w.ticket("c"), decision.Refused, hour)
 	})
 }
 
@@ -151,12 +152,12 @@ func TestWaitersAreBoundedAndAllServed(t *testing.T) {
 		for range mostForOpenCharges.ofKey {
 			waiting.Go(func() {
 				t := w.send(w.a, 1)
-				expect(w.T, t, Allowed, 0)
+				expect(w.T, t, decision.Allowed, 0)
 				t.Settle(0)
 			})
 		}
 		synctest.Wait()
-		expect(w.T, w.send(w.a, 1), Crowded, crowdedWait)
+		expect(w.T, w.send(w.a, 1), decision.Busy, decision.BusyWait)
 
 		first.Settle(0)
 		waiting.Wait()
@@ -194,11 +195,11 @@ func TestAWaiterThatGivesUpIsNotRemembered(t *testing.T) {
 	defer a.take(1).Close()
 	gone, hangUp := context.WithCancel(t.Context())
 	hangUp()
-	expect(t, a.ask(gone, Request{Key: store.Key{1}, Cost: 1}), Crowded, crowdedWait)
+	expect(t, a.ask(gone, Request{Key: store.Key{1}, Cost: 1}), decision.Busy, decision.BusyWait)
 	if err := b.Reset(store.Key{1}, b.limits); err != nil {
 		t.Fatal(err)
 	}
 	again := a.take(1)
-	expect(t, again, Allowed, 0)
+	expect(t, again, decision.Allowed, 0)
 	again.Close()
 }

@@ -8,9 +8,9 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// Book is one zone's overrides on this node. It outlives a config, and is safe for
-// concurrent use. A nil Book has none, and takes no changes.
-type Book struct {
+// Table is one zone's overrides on this node. It outlives a config, and is safe for
+// concurrent use. A nil Table has none, and takes no changes.
+type Table struct {
 	clock   func() int64
 	edition atomic.Pointer[edition]
 	changes atomic.Uint64
@@ -24,14 +24,14 @@ type Book struct {
 }
 
 // New returns the empty book of a zone in memory. The clock tells Unix milliseconds.
-func New(clock func() int64) *Book {
-	b := &Book{clock: clock}
+func New(clock func() int64) *Table {
+	b := &Table{clock: clock}
 	b.edition.Store(new(edition))
 	return b
 }
 
 // Of returns what is in force for a key, by this node's copy.
-func (b *Book) Of(key store.Key) InForce {
+func (b *Table) Of(key store.Key) InForce {
 	if b == nil {
 		return InForce{}
 	}
@@ -43,7 +43,7 @@ func (b *Book) Of(key store.Key) InForce {
 }
 
 // All yields each key that has a ban or a grant in force, in no order.
-func (b *Book) All() iter.Seq2[store.Key, InForce] {
+func (b *Table) All() iter.Seq2[store.Key, InForce] {
 	e := b.edition.Load()
 	now := b.clock() + e.skew
 	return func(yield func(store.Key, InForce) bool) {
@@ -58,7 +58,7 @@ func (b *Book) All() iter.Seq2[store.Key, InForce] {
 }
 
 // takeTurn returns the turn under way, and whether it is a new one, which the caller must end.
-func (b *Book) takeTurn() (turn <-chan struct{}, own bool) {
+func (b *Table) takeTurn() (turn <-chan struct{}, own bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	own = b.turn == nil
@@ -68,13 +68,13 @@ func (b *Book) takeTurn() (turn <-chan struct{}, own bool) {
 	return b.turn, own
 }
 
-func (b *Book) awaitOwnTurn() {
+func (b *Table) awaitOwnTurn() {
 	for turn, own := b.takeTurn(); !own; turn, own = b.takeTurn() {
 		<-turn
 	}
 }
 
-func (b *Book) endTurn() {
+func (b *Table) endTurn() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	close(b.turn)
@@ -82,7 +82,7 @@ func (b *Book) endTurn() {
 }
 
 // publish needs the turn.
-func (b *Book) publish(e *edition) {
+func (b *Table) publish(e *edition) {
 	old := b.edition.Swap(e)
 	for p := range e.pages {
 		if e.tokens[p] == old.tokens[p] {

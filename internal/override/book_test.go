@@ -83,15 +83,15 @@ func inEveryStore(t *testing.T, test func(f *fleet)) {
 }
 
 // join starts a node whose clock is off by skew.
-func (f *fleet) join(skew int64) *Book {
+func (f *fleet) join(skew int64) *Table {
 	link := f.link()
 	f.Cleanup(link.Close)
 	return NewShared(link, shared.Keyspace{Zone: "api"}, func() int64 { return f.clock.Load() + skew }, func(store.Key) {})
 }
 
-func (f *fleet) write(b *Book, name, text string) {
+func (f *fleet) write(b *Table, name, text string) {
 	f.Helper()
-	must(f.T, b.source.link.Do(b.source.op(&store.Notes{Names: []string{name}, Writes: []store.Write{{Text: text, Life: hour}}}), new(store.Result)))
+	must(f.T, b.source.link.Do(b.source.op(&store.MetadataOp{Names: []string{name}, Writes: []store.Write{{Text: text, Life: hour}}}), new(store.Result)))
 }
 
 func describe(f InForce) (text string) {
@@ -107,7 +107,7 @@ func describe(f InForce) (text string) {
 	return strings.TrimSpace(text)
 }
 
-func expect(t *testing.T, b *Book, key store.Key, want string) {
+func expect(t *testing.T, b *Table, key store.Key, want string) {
 	t.Helper()
 	if got := describe(b.Of(key)); got != want {
 		t.Errorf("the key has %q; want %q", got, want)

@@ -29,30 +29,30 @@ type InDoubt struct{ error }
 
 // Ban refuses a key for so many milliseconds, in place of any earlier ban of an operator's.
 // The address may be the zero Prefix.
-func (b *Book) Ban(key store.Key, address netip.Prefix, lasting int64, reason string) error {
+func (b *Table) Ban(key store.Key, address netip.Prefix, lasting int64, reason string) error {
 	_, err := b.change(key, address, func(o *InForce) { o.Ban = &Term{o.now + lasting, reason} })
 	return err
 }
 
 // Grant gives a key rates, or no limit if there are none, in place of any earlier grant.
-func (b *Book) Grant(key store.Key, address netip.Prefix, rates Rates, lasting int64, reason string) error {
+func (b *Table) Grant(key store.Key, address netip.Prefix, rates Rates, lasting int64, reason string) error {
 	_, err := b.change(key, address, func(o *InForce) { o.Grant = &Grant{Term{o.now + lasting, reason}, rates} })
 	return err
 }
 
 // Lift ends an operator's ban, and reports whether there was one.
-func (b *Book) Lift(key store.Key) (bool, error) {
+func (b *Table) Lift(key store.Key) (bool, error) {
 	return b.change(key, netip.Prefix{}, func(o *InForce) { o.Ban = nil })
 }
 
 // Revoke ends a grant, and reports whether there was one.
-func (b *Book) Revoke(key store.Key) (bool, error) {
+func (b *Table) Revoke(key store.Key) (bool, error) {
 	return b.change(key, netip.Prefix{}, func(o *InForce) { o.Grant = nil })
 }
 
 // change begins anew when another node's change came first. The pause lets this node's
 // requests check the copy meanwhile, and keeps two nodes from colliding in step.
-func (b *Book) change(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
+func (b *Table) change(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
 	for range mostTries {
 		changed, err = b.tryChange(key, address, edit)
 		if !errors.Is(err, errContended) {
@@ -64,7 +64,7 @@ func (b *Book) change(key store.Key, address netip.Prefix, edit func(*InForce)) 
 }
 
 // tryChange alters this node's copy only once the store has taken the change.
-func (b *Book) tryChange(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
+func (b *Table) tryChange(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
 	b.awaitOwnTurn()
 	defer b.endTurn()
 	indexText, err := b.readFor(key)
@@ -95,7 +95,7 @@ func (b *Book) tryChange(key store.Key, address netip.Prefix, edit func(*InForce
 }
 
 // readFor brings the copy up to date for a change to the key, and returns the stored index.
-func (b *Book) readFor(key store.Key) (indexText string, err error) {
+func (b *Table) readFor(key store.Key) (indexText string, err error) {
 	if b.source == nil {
 		return "", nil
 	}
@@ -134,7 +134,7 @@ func (s *source) write(e *edition, p int, expected string, now int64) error {
 		return max(0, ends-now) + spareLife
 	}
 	var result store.Result
-	err := s.link.Do(s.op(&store.Notes{
+	err := s.link.Do(s.op(&store.MetadataOp{
 		Names: []string{indexName, pageName(p)}, Guarded: true, Expected: expected,
 		Writes: []store.Write{
 			{Text: e.index().note(), Life: life(e.pages[:]...)},

@@ -61,7 +61,7 @@ func parse(text string) (d document, err error) {
 	return d, nil
 }
 
-// edition is a node's copy at one time. It never changes once a Book has it.
+// edition is a node's copy at one time. It never changes once a Table has it.
 type edition struct {
 	pages  [pageCount]page
 	tokens [pageCount]string

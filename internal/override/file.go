@@ -5,13 +5,13 @@ import (
 	"io"
 )
 
-// This file is how the Book of a zone in memory persists: as one page with every key.
+// This file is how the Table of a zone in memory persists: as one page with every key.
 
 // Changes returns a number that moves on whenever Save would write something else.
-func (b *Book) Changes() uint64 { return b.changes.Load() }
+func (b *Table) Changes() uint64 { return b.changes.Load() }
 
 // Save writes what is in force.
-func (b *Book) Save(w io.Writer) error {
+func (b *Table) Save(w io.Writer) error {
 	all := page{}
 	for key, f := range b.All() {
 		all[key] = f.Override
@@ -20,7 +20,7 @@ func (b *Book) Save(w io.Writer) error {
 }
 
 // Load fills a new book with what Save wrote.
-func (b *Book) Load(saved *io.SectionReader) error {
+func (b *Table) Load(saved *io.SectionReader) error {
 	text, err := io.ReadAll(saved)
 	if err != nil {
 		return err

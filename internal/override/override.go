@@ -1,7 +1,7 @@
 // Package override keeps operators' bans and grants.
 //
-// They are few, so each node holds all of a zone's in a Book, and a request looks its key
-// up in memory. With a shared store the Book is a copy, which the node checks against a
+// They are few, so each node holds all of a zone's in a Table, and a request looks its key
+// up in memory. With a shared store the Table is a copy, which the node checks against a
 // small index about once a second, and only while it is deciding.
 package override
 

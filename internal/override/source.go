@@ -11,7 +11,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// This file is how a Book keeps up with a shared store. Its times are milliseconds on the node's clock.
+// This file is how a Table keeps up with a shared store. Its times are milliseconds on the node's clock.
 
 const (
 	// trustedFor bounds how long a node can miss a change that was made on another.
@@ -40,17 +40,17 @@ type source struct {
 
 // NewShared returns the book of a zone in a shared store, and touches no network. It
 // calls changed for at least the keys whose overrides it finds changed.
-func NewShared(link *shared.Store, zone shared.Keyspace, clock func() int64, changed func(store.Key)) *Book {
+func NewShared(link *shared.Store, zone shared.Keyspace, clock func() int64, changed func(store.Key)) *Table {
 	b, digest := New(clock), sha256.Sum256([]byte(zone.Zone))
 	b.source = &source{link: link, limits: &store.Limits{Zone: zone.Zone, Algorithm: zone.Algorithm}, key: store.Key(digest[:]), changed: changed}
 	return b
 }
 
 // Inherit has a new book apply another's overrides until it has heard from its own store.
-func (b *Book) Inherit(earlier *Book) { b.edition.Store(earlier.edition.Load()) }
+func (b *Table) Inherit(earlier *Table) { b.edition.Store(earlier.edition.Load()) }
 
-func (s *source) op(notes *store.Notes) *store.Op {
-	return &store.Op{Kind: store.Note, Key: s.key, Limits: s.limits, Notes: notes}
+func (s *source) op(notes *store.MetadataOp) *store.Op {
+	return &store.Op{Kind: store.Metadata, Key: s.key, Limits: s.limits, Metadata: notes}
 }
 
 func (s *source) tell(pages ...page) {
@@ -61,11 +61,11 @@ func (s *source) tell(pages ...page) {
 	}
 }
 
-var justTheIndex = &store.Notes{Names: []string{indexName}}
+var justTheIndex = &store.MetadataOp{Names: []string{indexName}}
 
 // Trusted reports whether the copy is recent enough to decide a request. Otherwise the
 // caller is to check it. Shortly before that, it begins a check in the background.
-func (b *Book) Trusted() bool {
+func (b *Table) Trusted() bool {
 	if b == nil || b.source == nil {
 		return true
 	}
@@ -82,7 +82,7 @@ func (b *Book) Trusted() bool {
 }
 
 // Check brings a copy that is not Trusted up to date. If the store fails, the copy stands.
-func (b *Book) Check() {
+func (b *Table) Check() {
 	if turn, own := b.takeTurn(); own {
 		_ = b.check(b.clock(), b.askForIndex)
 	} else {
@@ -92,7 +92,7 @@ func (b *Book) Check() {
 
 // CheckBeside is Check in the round trip of the caller's next call, which is on the
 // given key. It returns a channel that is closed when the check has ended.
-func (b *Book) CheckBeside(key store.Key) <-chan struct{} {
+func (b *Table) CheckBeside(key store.Key) <-chan struct{} {
 	turn, own := b.takeTurn()
 	if own {
 		asked, end := b.clock(), b.source.link.Beside(key, b.source.op(justTheIndex))
@@ -102,7 +102,7 @@ func (b *Book) CheckBeside(key store.Key) <-chan struct{} {
 }
 
 // Refresh brings the copy up to date, however recent it is.
-func (b *Book) Refresh() error {
+func (b *Table) Refresh() error {
 	if b.source == nil {
 		return nil
 	}
@@ -110,12 +110,12 @@ func (b *Book) Refresh() error {
 	return b.check(b.clock(), b.askForIndex)
 }
 
-func (b *Book) askForIndex(result *store.Result) error {
+func (b *Table) askForIndex(result *store.Result) error {
 	return b.source.link.Do(b.source.op(justTheIndex), result)
 }
 
 // check needs the turn, and ends it.
-func (b *Book) check(asked int64, askForIndex func(*store.Result) error) error {
+func (b *Table) check(asked int64, askForIndex func(*store.Result) error) error {
 	defer b.endTurn()
 	var result store.Result
 	err := askForIndex(&result)
@@ -147,7 +147,7 @@ func (s *source) adviseOf(err error) {
 }
 
 // catchUp makes every page at least as new as the given index.
-func (b *Book) catchUp(indexText string) error {
+func (b *Table) catchUp(indexText string) error {
 	index, err := b.source.parse(indexName, indexText)
 	if err != nil {
 		return err
@@ -161,8 +161,8 @@ func (b *Book) catchUp(indexText string) error {
 }
 
 // fetch reads pages together with the index, which has their tokens, and the store's clock.
-func (b *Book) fetch(pages ...int) (indexText string, err error) {
-	s, notes := b.source, &store.Notes{Names: []string{indexName}, Timed: true}
+func (b *Table) fetch(pages ...int) (indexText string, err error) {
+	s, notes := b.source, &store.MetadataOp{Names: []string{indexName}, Timed: true}
 	for _, p := range pages {
 		notes.Names = append(notes.Names, pageName(p))
 	}
@@ -190,7 +190,7 @@ func (b *Book) fetch(pages ...int) (indexText string, err error) {
 func (s *source) parse(name, text string) (document, error) {
 	d, err := parse(text)
 	if err != nil {
-		err = fmt.Errorf("the stored key with %s in its name cannot be read, as %w", store.NoteZone(s.limits.Zone, name), err)
+		err = fmt.Errorf("the stored key with %s in its name cannot be read, as %w", store.MetadataZone(s.limits.Zone, name), err)
 	}
 	return d, err
 }

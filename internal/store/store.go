@@ -136,7 +136,7 @@ const (
 	// is banned already, or was reset since Receipt.
 	Ban
 
-	// Reset forgets the key, and yields no result. It has no Marking.
+	// Reset forgets the key, and yields no result. It has no Tracking.
 	Reset
 
 	// Lease charges a block of quota for a node to spend: Amount, or the LeaseShare of
@@ -146,14 +146,14 @@ const (
 	Lease
 
 	// Survey reads the key's ban and its Usage of every window size that it has,
-	// whichever the Limits name. It has no Marking.
+	// whichever the Limits name. It has no Tracking.
 	Survey
 
-	// Note reads or writes the Notes beside a key. Only shared stores keep any.
-	Note
+	// Metadata reads or writes texts beside a key. Only shared stores keep any.
+	Metadata
 
-	// Forgive clears the usage of the Limits' windows, but for the charges that are marked as
-	// open, whose receipts stay good. It leaves any ban. It needs a Marking, which sets no mark.
+	// Forgive clears the usage of the Limits' windows, but for the pending charges, whose
+	// receipts stay good. It leaves any ban. It needs a Tracking, which writes no record.
 	Forgive
 )
 
@@ -169,13 +169,13 @@ type Op struct {
 	// Terms are for a Lease. A take may have a Life too, which dates its charge in the same way.
 	Terms Terms
 
-	// Marking is nil if the operation leaves the key's marks alone.
-	Marking *Marking
+	// Tracking is nil if the operation leaves the key's in-flight records alone.
+	Tracking *Tracking
 
-	Notes *Notes // for a Note
+	Metadata *MetadataOp // for the Kind of that name
 
-	// Spared are the marks that a Forgive finds. The store fills them in.
-	Spared []Mark
+	// Spared are the in-flight records that a Forgive finds. The store fills them in.
+	Spared []InFlight
 }
 
 // Receipt says where a charge went.
@@ -186,7 +186,7 @@ type Receipt struct {
 
 // Result is the state of a key after an operation.
 type Result struct {
-	// OK is whether a take was admitted, a ban began, a lease was granted, or notes were written.
+	// OK is whether a take was admitted, a ban began, a lease was granted, or metadata was written.
 	OK bool
 
 	// Generation tells this life of the key from those before a reset. It is
@@ -206,18 +206,18 @@ type Result struct {
 	// Readings has one element for each window. Its capacity is reused.
 	Readings []Reading
 
-	// Open is how much of each window's usage is marked, if a Marking read that. It can
-	// include takes that ran just afterwards. It never changes.
-	Open []int64
+	// Pending is how much of each window's usage may yet be given back, if a Tracking read
+	// that. It can include takes that ran just afterwards. It never changes.
+	Pending []int64
 
 	// Running is how many of the key's slots are held, if the operation CountsSlots.
 	Running int64
 
-	// Unmarked is whether the store could not reach the marks, and ran the operation
-	// without its Marking. One that claims a slot fails instead.
-	Unmarked bool
+	// Untracked is whether the store could not reach the in-flight records, and ran the
+	// operation without its Tracking. An operation that claims a slot fails instead.
+	Untracked bool
 
-	// Usage is what a Survey found, and Texts are the notes that a Note read. They never change.
+	// Usage is what a Survey found, and Texts are the metadata that was read. They never change.
 	Usage []Usage
 	Texts []string
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 )
 
@@ -89,7 +89,7 @@ func (r *Reporter) Close() {
 }
 
 // Decided reports a decision. It allocates only when it logs.
-func (r *Reporter) Decided(v Verdict, d limiter.Decision, k *key.Key, client netip.Addr) {
+func (r *Reporter) Decided(v Verdict, d decision.Decision, k *key.Key, client netip.Addr) {
 	r.history.decisions[v].Inc()
 	if d.Waited > 0 {
 		r.history.waits.Observe(float64(d.Waited) / 1000)
@@ -97,9 +97,9 @@ func (r *Reporter) Decided(v Verdict, d limiter.Decision, k *key.Key, client net
 	switch {
 	case d.Rates() == 0 && !d.Banned():
 		return
-	case d.Source == limiter.FromLease:
+	case d.Source == decision.FromLease:
 		r.history.leased.Inc()
-	case d.Source == limiter.FromAwaitedLease:
+	case d.Source == decision.FromAwaitedLease:
 		r.history.leasedAfterWait.Inc()
 	}
 	if v == Allowed {
@@ -121,7 +121,7 @@ func (r *Reporter) Decided(v Verdict, d limiter.Decision, k *key.Key, client net
 	switch {
 	case d.LacksSlot():
 		r.history.top.record(k, size, d.Wait(), r.clock(), nil)
-	case d.Outcome != limiter.Crowded && r.history.top.record(k, size, d.Wait(), r.clock(), r.refusalLines):
+	case d.Outcome != decision.Busy && r.history.top.record(k, size, d.Wait(), r.clock(), r.refusalLines):
 		message, event := "key refused", "refused"
 		if v == WouldRefuse {
 			message, event = "key would be refused", "would_refuse"
@@ -131,7 +131,7 @@ func (r *Reporter) Decided(v Verdict, d limiter.Decision, k *key.Key, client net
 }
 
 // Banned reports that a decision began a ban.
-func (r *Reporter) Banned(observing bool, d limiter.Decision, k *key.Key, client netip.Addr) {
+func (r *Reporter) Banned(observing bool, d decision.Decision, k *key.Key, client netip.Addr) {
 	r.history.bans.Inc()
 	if r.banLines.allow() {
 		message, event := "key banned", "banned"
@@ -144,7 +144,7 @@ func (r *Reporter) Banned(observing bool, d limiter.Decision, k *key.Key, client
 
 // describe puts the client's address before the key, the only field that a
 // client can shape, so that a reader of the line can trust what precedes it.
-func (r *Reporter) describe(d limiter.Decision, k *key.Key, client netip.Addr, size int64) []zap.Field {
+func (r *Reporter) describe(d decision.Decision, k *key.Key, client netip.Addr, size int64) []zap.Field {
 	address := ""
 	if client.IsValid() {
 		address = client.String()

@@ -11,6 +11,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -18,7 +19,7 @@ type fixture struct {
 	*Reporter
 	now              int64
 	logs             *observer.ObservedLogs
-	allowed, refused limiter.Decision // of 1 a minute
+	allowed, refused decision.Decision // of 1 a minute
 }
 
 func newFixture(t *testing.T) *fixture {

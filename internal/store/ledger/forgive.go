@@ -9,7 +9,7 @@ import (
 )
 
 func (l *Ledger) forgive(op *store.Op, now int64) {
-	open := slices.DeleteFunc(op.Spared, func(m store.Mark) bool { return m.Generation != l.generation })
+	open := slices.DeleteFunc(op.Spared, func(m store.InFlight) bool { return m.Generation != l.generation })
 	for _, limit := range op.Limits.Windows {
 		switch w := l.find(limit.Size); {
 		case w == nil:
@@ -21,7 +21,7 @@ func (l *Ledger) forgive(op *store.Op, now int64) {
 	}
 }
 
-func (w *window) forgiveCounter(open []store.Mark, now int64) {
+func (w *window) forgiveCounter(open []store.InFlight, now int64) {
 	start := algorithms.BucketStart(w.size, now)
 	spared := map[int64]int64{} // by bucket
 	for _, m := range open {
@@ -33,7 +33,7 @@ func (w *window) forgiveCounter(open []store.Mark, now int64) {
 
 // forgiveLog finds an open charge in the first entry that is no older than it. A calendar
 // window's one entry may be older, and holds it all the same.
-func (w *window) forgiveLog(open []store.Mark, now int64) {
+func (w *window) forgiveLog(open []store.InFlight, now int64) {
 	first, last := w.firstLive(now), w.entries()-1
 	spared := map[int]int64{} // by entry
 	for _, m := range open {

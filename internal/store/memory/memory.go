@@ -79,7 +79,7 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 	defer s.mu.Unlock()
 	// Read under the lock, or a sweep could drop what still counts at this time.
 	clock := t.clock()
-	if op.Marking == nil {
+	if op.Tracking == nil {
 		return t.applyToRecord(s, hash, op, clock, result)
 	}
 	grew = t.applyToRecord(s, hash, s.marks[op.Key].Screen(op, clock), clock, result)

@@ -22,7 +22,7 @@ func TestConformance(t *testing.T) {
 		Dump: func(_ *testing.T, zone string) string {
 			var dump []byte
 			for i := range table.shards {
-				if strings.HasSuffix(zone, store.MarksSuffix) {
+				if strings.HasSuffix(zone, store.InFlightSuffix) {
 					for _, marks := range table.shards[i].marks {
 						dump = append(dump, marks...)
 					}

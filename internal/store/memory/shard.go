@@ -20,7 +20,7 @@ type shard struct {
 
 	// marks are never evicted, or open charges would look settled and slots free.
 	// There are no more of them than requests under way, each of which removes its own.
-	marks map[store.Key]ledger.Marks
+	marks map[store.Key]ledger.InFlightList
 
 	// bans are of keys that have been banned, and last as long as their records.
 	bans map[store.Key]BanRecord
@@ -65,7 +65,7 @@ func (s *shard) applyMarking(op *store.Op, result *store.Result) {
 	case len(marks) == 0:
 		delete(s.marks, op.Key)
 	case s.marks == nil:
-		s.marks = map[store.Key]ledger.Marks{op.Key: marks}
+		s.marks = map[store.Key]ledger.InFlightList{op.Key: marks}
 	default:
 		s.marks[op.Key] = marks
 	}

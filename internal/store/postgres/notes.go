@@ -16,8 +16,8 @@ type note struct {
 // noteOf takes its rows from rs, where several calls can share one.
 func (rs rows) noteOf(call *shared.Call) note {
 	n := note{call: call}
-	for _, name := range call.Op.Notes.Names {
-		key := store.NoteZone(call.Op.Limits.Zone, name) + ":" + call.Op.Key.String()
+	for _, name := range call.Op.Metadata.Names {
+		key := store.MetadataZone(call.Op.Limits.Zone, name) + ":" + call.Op.Key.String()
 		rs[key] = cmp.Or(rs[key], &row{err: errContended})
 		n.rows = append(n.rows, rs[key])
 	}
@@ -26,7 +26,7 @@ func (rs rows) noteOf(call *shared.Call) note {
 
 // apply runs the call, and leaves in the rows what is to be written.
 func (n note) apply(clock int64) {
-	notes, result := n.call.Op.Notes, &n.call.Result
+	notes, result := n.call.Op.Metadata, &n.call.Result
 	result.Clock, result.OK, result.Texts = clock, false, nil
 	if len(notes.Writes) == 0 {
 		for _, r := range n.rows {
@@ -45,7 +45,7 @@ func (n note) apply(clock int64) {
 
 // err is what keeps a write from running. A read takes no locks.
 func (n note) err() (err error) {
-	for i := range n.call.Op.Notes.Writes {
+	for i := range n.call.Op.Metadata.Writes {
 		err = cmp.Or(err, n.rows[i].err)
 	}
 	return err

@@ -36,14 +36,14 @@ func stemOf(zone string, limits *store.Limits) string {
 type group struct {
 	calls []*shared.Call
 	usage *row
-	marks *row // not among the batch's rows if no call has a Marking
+	marks *row // not among the batch's rows if no call has a Tracking
 }
 
 func (rs rows) groupOf(calls []*shared.Call) group {
 	op := &calls[0].Op
 	g := group{calls: calls, usage: rs.add(op.Limits.Zone, op)}
-	if shared.HasMarking(calls) {
-		g.marks = rs.add(op.Limits.Zone+store.MarksSuffix, op)
+	if shared.HasTracking(calls) {
+		g.marks = rs.add(op.Limits.Zone+store.InFlightSuffix, op)
 	} else {
 		g.marks = new(row)
 	}
@@ -59,7 +59,7 @@ func (g group) apply(clock int64) {
 		return
 	}
 	l, usageErr := ledger.Decode(g.calls[0].Op.Limits.Algorithm, g.usage.state)
-	marks, marksErr := ledger.DecodeMarks(g.marks.state)
+	marks, marksErr := ledger.DecodeInFlight(g.marks.state)
 	if err := cmp.Or(usageErr, marksErr); err != nil {
 		if !slices.ContainsFunc(g.calls, func(c *shared.Call) bool { return c.Op.Kind == store.Reset }) {
 			g.usage.err = err
@@ -71,7 +71,7 @@ func (g group) apply(clock int64) {
 
 	for _, call := range g.calls {
 		g.usage.changed = l.Apply(marks.Screen(&call.Op, clock), clock, &call.Result) || g.usage.changed
-		if call.Op.Marking != nil {
+		if call.Op.Tracking != nil {
 			g.marks.changed = marks.Apply(&call.Op, &call.Result) || g.marks.changed
 		}
 	}

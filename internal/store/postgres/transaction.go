@@ -33,9 +33,9 @@ func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locki
 	onUsage := make([]*shared.Call, 0, len(calls))
 	for _, call := range calls {
 		switch {
-		case call.Op.Kind != store.Note:
+		case call.Op.Kind != store.Metadata:
 			onUsage = append(onUsage, call)
-		case len(call.Op.Notes.Writes) > 0:
+		case len(call.Op.Metadata.Writes) > 0:
 			notes = append(notes, locked.noteOf(call))
 		default:
 			notes = append(notes, unlocked.noteOf(call))

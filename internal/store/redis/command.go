@@ -31,7 +31,7 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	var apart [][]*shared.Call // these come after the key's other calls, whose marks are stored by then
 	for i, call := range calls {
 		switch call.Op.Kind {
-		case store.Reset, store.Note:
+		case store.Reset, store.Metadata:
 			// Outside the script, a reset also clears a key that the script cannot read.
 			commands = append(commands, &command{keys: [][]*shared.Call{calls[i : i+1]}})
 		case store.Survey, store.Forgive:
@@ -62,7 +62,7 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 
 // fitting returns how many of one key's calls fit into a script, and their work.
 func fitting(group []*shared.Call) (calls, work int) {
-	if shared.HasMarking(group) {
+	if shared.HasTracking(group) {
 		// Markings are never merged, so each is work of its own.
 		group = group[:min(len(group), maxScriptWork/2)]
 		work = len(group)
@@ -84,15 +84,15 @@ func (b *backend) keyNames(keys [][]*shared.Call) []any {
 	for k, calls := range keys {
 		op := &calls[0].Op
 		names[k] = b.keyName(op.Limits.Zone, op)
-		if shared.HasMarking(calls) {
-			names = append(names, b.keyName(op.Limits.Zone+store.MarksSuffix, op))
+		if shared.HasTracking(calls) {
+			names = append(names, b.keyName(op.Limits.Zone+store.InFlightSuffix, op))
 		}
 	}
 	return names
 }
 
 func (b *backend) arguments(c *command) []any {
-	if op := &c.keys[0][0].Op; op.Kind == store.Note {
+	if op := &c.keys[0][0].Op; op.Kind == store.Metadata {
 		return b.noteArguments(op)
 	}
 	names := b.keyNames(c.keys)

@@ -69,9 +69,9 @@ func (c *conn) send(ctx context.Context, commands []*command) []*goredis.Cmd {
 // for those that have not run.
 func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 	switch err, first := reply.Err(), cmd.keys[0][0]; {
-	case first.Op.Kind == store.Note && (err == nil || errors.Is(err, goredis.Nil)):
+	case first.Op.Kind == store.Metadata && (err == nil || errors.Is(err, goredis.Nil)):
 		first.Err = readNotes(first, reply.Val())
-	case first.Op.Kind == store.Note && goredis.HasErrorPrefix(err, "NOPERM"):
+	case first.Op.Kind == store.Metadata && goredis.HasErrorPrefix(err, "NOPERM"):
 		first.Err = shared.Deny(explain(err))
 	case err == nil && cmd.script == nil:
 	case err == nil:
@@ -85,7 +85,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 	case goredis.HasErrorPrefix(err, "CROSSSLOT") && len(cmd.keys) > 1:
 		c.oneKeyAScript.Store(true)
 		return c.pack(slices.Concat(cmd.keys...))
-	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.HasMarking(cmd.keys[0]):
+	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.HasTracking(cmd.keys[0]):
 		// While a slot moves, a Cluster runs nothing on two of its keys. The count matters more
 		// than its marks, but a limit on running requests cannot do without them, nor can forgiving.
 		var calls []*shared.Call
@@ -94,7 +94,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 				call.Err = shared.Unsent{Cause: err}
 				continue
 			}
-			call.Op.Marking, call.Result.Unmarked = nil, true
+			call.Op.Tracking, call.Result.Untracked = nil, true
 			calls = append(calls, call)
 		}
 		return c.pack(calls)

@@ -9,10 +9,10 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// encodeMarkings returns the last argument of a script, or nil if no call has a Marking.
+// encodeMarkings returns the last argument of a script, or nil if no call has a Tracking.
 func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
 	for k, calls := range keys {
-		if !shared.HasMarking(calls) {
+		if !shared.HasTracking(calls) {
 			continue
 		}
 		packed = append(packed, byte(k+1), 0, 0)
@@ -20,9 +20,9 @@ func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
 		for run := range runs(calls) {
 			for turn, call := range run {
 				later = later[1:]
-				if m := call.Op.Marking; m != nil {
+				if m := call.Op.Tracking; m != nil {
 					// The script looks only among the stored marks, so of two with one ID the last alone is written.
-					writes := m.ID != 0 && !slices.ContainsFunc(later, func(c *shared.Call) bool { return c.Op.Marking != nil && c.Op.Marking.ID == m.ID })
+					writes := m.ID != 0 && !slices.ContainsFunc(later, func(c *shared.Call) bool { return c.Op.Tracking != nil && c.Op.Tracking.ID == m.ID })
 					packed = appendMarking(packed, &call.Op, resultAt, turn+1, writes)
 				}
 			}
@@ -34,12 +34,12 @@ func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
 }
 
 func appendMarking(buf []byte, op *store.Op, resultAt, turn int, writes bool) []byte {
-	m := op.Marking
+	m := op.Tracking
 	buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(buf, uint16(resultAt)), uint16(turn))
 	for _, set := range [...]bool{writes, op.Acquires(), op.Amount > 0, m.Read} {
 		buf = append(buf, byte(flag(set)))
 	}
-	return ledger.AppendMark(buf, m.Mark, m.Life)
+	return ledger.AppendInFlight(buf, m.InFlight, m.Life)
 }
 
 // resultBytes is four numbers, four more for each window, and one for any slots.
@@ -50,21 +50,21 @@ func resultBytes(op *store.Op) int {
 // readMarks completes one key's results from the marks that follow them in the
 // reply. It reports whether those could be read.
 func readMarks(calls []*shared.Call, stored string) bool {
-	if !shared.HasMarking(calls) {
+	if !shared.HasTracking(calls) {
 		return true
 	}
-	marks, err := ledger.DecodeMarks([]byte(stored))
+	marks, err := ledger.DecodeInFlight([]byte(stored))
 	if err != nil {
 		return false
 	}
 	for run := range runs(calls) {
 		var open []int64 // equal calls that were refused together see the same
 		for _, call := range run {
-			if m := call.Op.Marking; m != nil && m.Read && !call.Result.OK {
+			if m := call.Op.Tracking; m != nil && m.Read && !call.Result.OK {
 				if open == nil {
-					open = marks.Open(call.Op.Limits, &call.Result)
+					open = marks.Pending(call.Op.Limits, &call.Result)
 				}
-				call.Result.Open = open
+				call.Result.Pending = open
 			}
 		}
 	}

@@ -6,11 +6,11 @@ import (
 )
 
 // isGet reports whether notes need no script. Nodes ask for one in this way all the time.
-func isGet(n *store.Notes) bool { return len(n.Names) == 1 && len(n.Writes) == 0 && !n.Timed }
+func isGet(n *store.MetadataOp) bool { return len(n.Names) == 1 && len(n.Writes) == 0 && !n.Timed }
 
 // noteArguments returns a GET, or what lua/notes.lua takes.
 func (b *backend) noteArguments(op *store.Op) []any {
-	n := op.Notes
+	n := op.Metadata
 	if isGet(n) {
 		return []any{"get", b.noteName(n.Names[0], op)}
 	}
@@ -26,7 +26,7 @@ func (b *backend) noteArguments(op *store.Op) []any {
 }
 
 func readNotes(call *shared.Call, reply any) error {
-	n, result := call.Op.Notes, &call.Result
+	n, result := call.Op.Metadata, &call.Result
 	if isGet(n) {
 		text, _ := reply.(string)
 		result.Texts = []string{text}

@@ -140,5 +140,5 @@ func (b *backend) keyName(zone string, op *store.Op) string {
 
 func (b *backend) noteName(name string, op *store.Op) string {
 	tag := tagOf(op.Key)
-	return b.Prefix + ":" + formatVersion + ":" + store.NoteZone(op.Limits.Zone, name) + ":{" + string(tag[:]) + "}"
+	return b.Prefix + ":" + formatVersion + ":" + store.MetadataZone(op.Limits.Zone, name) + ":{" + string(tag[:]) + "}"
 }

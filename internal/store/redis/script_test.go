@@ -142,7 +142,7 @@ func TestBatchesOfRefundsAndTakesAgreeWithTheLedger(t *testing.T) {
 }
 
 func marking(call *shared.Call, id uint64) *shared.Call {
-	call.Op.Marking = &store.Marking{Mark: store.Mark{ID: id, Amount: call.Op.Amount}, Life: minute, Read: true}
+	call.Op.Tracking = &store.Tracking{InFlight: store.InFlight{ID: id, Amount: call.Op.Amount}, Life: minute, Read: true}
 	return call
 }
 
@@ -155,10 +155,10 @@ func TestEachTakeOfABatchGetsItsOwnMark(t *testing.T) {
 		f.run(first)
 
 		removal, refused, other := marking(call(1), 1), marking(call(1), 5), marking(call(3), 6)
-		removal.Op.Kind, removal.Op.Amount, removal.Op.Receipt, removal.Op.Marking.Amount = store.Settle, -1, first.Result.Receipt(), 0
+		removal.Op.Kind, removal.Op.Amount, removal.Op.Receipt, removal.Op.Tracking.Amount = store.Settle, -1, first.Result.Receipt(), 0
 		other.Op.Cost = 5
 		got := f.run(call(2), marking(call(1), 2), call(1), other, marking(call(1), 3), marking(call(1), 4), refused, removal)
-		got += fmt.Sprint(" ", refused.Result.Open, other.Result.Open)
+		got += fmt.Sprint(" ", refused.Result.Pending, other.Result.Pending)
 		if want := "aaaraarr [3] [0]"; got != want {
 			t.Errorf("%s: got %s; want %s", algorithm, got, want)
 		}
@@ -172,13 +172,13 @@ func TestOfOneIDsMarkingsInABatchTheLastStands(t *testing.T) {
 	f.run(first)
 	leaving := func(amount int64) *shared.Call {
 		call := marking(take(algorithms.Log, 1, 1, hour), 1)
-		call.Op.Amount, call.Op.Marking.Mark = 0, store.Mark{ID: 1, Amount: amount, Generation: first.Result.Generation, Time: f.now}
+		call.Op.Amount, call.Op.Tracking.InFlight = 0, store.InFlight{ID: 1, Amount: amount, Generation: first.Result.Generation, Time: f.now}
 		return call
 	}
 	for _, last := range []*shared.Call{leaving(1), leaving(0)} {
 		f.run(leaving(1), leaving(1), last)
-		if want := last.Op.Marking.Amount; len(last.Result.Open) != 1 || last.Result.Open[0] != want {
-			t.Errorf("%v is open; want %d", last.Result.Open, want)
+		if want := last.Op.Tracking.Amount; len(last.Result.Pending) != 1 || last.Result.Pending[0] != want {
+			t.Errorf("%v is open; want %d", last.Result.Pending, want)
 		}
 	}
 }
@@ -192,7 +192,7 @@ func TestMarkingsCountAsAScriptsWork(t *testing.T) {
 	}
 	f.server.Do("config", "resetstat")
 	f.run(calls...)
-	if got := fmt.Sprint(calls[999].Result.Open, " in ", f.server.ScriptCalls()); got != "[999] in 7" {
+	if got := fmt.Sprint(calls[999].Result.Pending, " in ", f.server.ScriptCalls()); got != "[999] in 7" {
 		t.Errorf("got %s scripts", got)
 	}
 }
@@ -203,10 +203,10 @@ func TestTheFormatOfMarksNeverChanges(t *testing.T) {
 	f := newFixture(t)
 	const name = "srl:v1:auto_0123abcd:.open:log:{AQAAAAAAAAAAAAAAAAAAAA}"
 	call := marking(take(algorithms.Log, 1, 5, hour), 0x0807060504030201)
-	call.Op.Amount, call.Op.Marking.Mark = 0, store.Mark{ID: call.Op.Marking.ID, Amount: 1000, Slot: true, Generation: 9, Time: f.now}
+	call.Op.Amount, call.Op.Tracking.InFlight = 0, store.InFlight{ID: call.Op.Tracking.ID, Amount: 1000, Slot: true, Generation: 9, Time: f.now}
 	f.run(call)
 	const want = "01" + "01" + "0102030405060708" + "09000000" + "e80300000000" + "00f031469601" + "60da32469601"
-	stored, inGo := f.server.Do("get", name), ledger.AppendMark(nil, call.Op.Marking.Mark, f.now+minute)
+	stored, inGo := f.server.Do("get", name), ledger.AppendInFlight(nil, call.Op.Tracking.InFlight, f.now+minute)
 	if fmt.Sprintf("%x %x", stored, inGo) != want+" "+want || f.number("pttl", name) <= 0 {
 		t.Errorf("Redis has %x, and Go makes %x", stored, inGo)
 	}
@@ -223,7 +223,7 @@ func TestASlotThatABatchFreesIsThereForItsTakes(t *testing.T) {
 	slot := func(id uint64, claim bool) *shared.Call {
 		call := take(algorithms.Log, 1, 10, hour)
 		call.Op.Limits = call.Op.Limits.WithRates([]algorithms.Window{{Limit: 2, Size: store.Concurrent}})
-		call.Op.Amount, call.Op.Marking = 0, &store.Marking{Mark: store.Mark{ID: id, Slot: claim}, Claim: claim, Life: minute}
+		call.Op.Amount, call.Op.Tracking = 0, &store.Tracking{InFlight: store.InFlight{ID: id, Slot: claim}, Claim: claim, Life: minute}
 		return call
 	}
 	if got := f.run(slot(1, true), slot(2, true), slot(3, true)) + f.run(slot(4, true), slot(1, false), slot(5, true)); got != "aaraar" {

@@ -121,7 +121,7 @@ func GroupByKey(calls []*Call) [][]*Call {
 	return groups
 }
 
-// HasMarking reports whether any of the calls has one.
-func HasMarking(calls []*Call) bool {
-	return slices.ContainsFunc(calls, func(c *Call) bool { return c.Op.Marking != nil })
+// HasTracking reports whether any of the calls has one.
+func HasTracking(calls []*Call) bool {
+	return slices.ContainsFunc(calls, func(c *Call) bool { return c.Op.Tracking != nil })
 }

@@ -32,19 +32,19 @@ func shorter(a, b *line) int { return cmp.Compare(a.length(), b.length()) }
 
 // isDecision tells a request's own take from a peek that comes to renew or remove a mark.
 func (c *Call) isDecision() bool {
-	return c.Op.Acquires() || c.Op.IsTake() && (c.Op.Marking == nil || c.Op.Marking.ID == 0)
+	return c.Op.Acquires() || c.Op.IsTake() && (c.Op.Tracking == nil || c.Op.Tracking.ID == 0)
 }
 
 // isRenewal tells the upkeep of a lease or a mark, which goes with the corrections.
 func (c *Call) isRenewal() bool {
-	return c.Op.Kind == store.Lease || c.Op.Amount == 0 && c.Op.Marking != nil && !c.Op.Marking.Empty()
+	return c.Op.Kind == store.Lease || c.Op.Amount == 0 && c.Op.Tracking != nil && !c.Op.Tracking.Empty()
 }
 
 // wanted reports whether the call is still worth sending. A decision that nobody
 // waits for must not be charged, a renewal is made anew, and a note was reported as failed.
 // A refund is as good late.
 func (c *Call) wanted() bool {
-	return !c.released || !c.isDecision() && !c.Probe && !c.isRenewal() && c.Op.Kind != store.Note && c.Op.Kind != store.Survey
+	return !c.released || !c.isDecision() && !c.Probe && !c.isRenewal() && c.Op.Kind != store.Metadata && c.Op.Kind != store.Survey
 }
 
 func (q *queue) placeOf(c *Call) *[]*Call {

@@ -85,15 +85,15 @@ func calendarTimelines(t *testing.T, h Harness) {
 	})
 	h.story(t, "an open charge of the last period is not open in this one", log, rates("2/calendar-day"), func(tl *timeline) {
 		marked := func(id uint64) *outcome {
-			marking := &store.Marking{Mark: store.Mark{ID: id, Amount: 1}, Life: hour, Read: true}
-			return tl.run(store.Op{Key: tl.key, Limits: tl.limits, Cost: 1, Amount: 1, Marking: marking})
+			marking := &store.Tracking{InFlight: store.InFlight{ID: id, Amount: 1}, Life: hour, Read: true}
+			return tl.run(store.Op{Key: tl.key, Limits: tl.limits, Cost: 1, Amount: 1, Tracking: marking})
 		}
 		tl.at(24*hour - 1)
 		marked(1).admitted()
 		tl.at(24 * hour).take(1).admitted()
 		marked(2).admitted()
 		refused := marked(3).refused()
-		refused.expect("what is open", refused.Open[0], 1)
+		refused.expect("what is open", refused.Pending[0], 1)
 	})
 	h.story(t, "a lease ends with its period", log, rates("100/calendar-day"), func(tl *timeline) {
 		last := tl.at(24*hour-10).lease(2, 20).grants(20).resets(10)

@@ -11,7 +11,7 @@ import (
 
 func (tl *timeline) forgive() *outcome {
 	tl.Helper()
-	return tl.marking(store.Op{Kind: store.Forgive, Cost: 1}, store.Mark{})
+	return tl.marking(store.Op{Kind: store.Forgive, Cost: 1}, store.InFlight{})
 }
 
 func forgivingTimelines(t *testing.T, h Harness) {

@@ -11,21 +11,21 @@ import (
 
 const markLife = 10 * second
 
-func (tl *timeline) marking(op store.Op, mark store.Mark) *outcome {
+func (tl *timeline) marking(op store.Op, mark store.InFlight) *outcome {
 	tl.Helper()
-	op.Key, op.Limits, op.Marking = tl.key, tl.limits, &store.Marking{Mark: mark, Life: markLife, Read: true}
+	op.Key, op.Limits, op.Tracking = tl.key, tl.limits, &store.Tracking{InFlight: mark, Life: markLife, Read: true}
 	return tl.run(op)
 }
 
 func (tl *timeline) takeAndMark(kind store.Kind, cost int64) *outcome {
 	tl.Helper()
-	return tl.marking(store.Op{Kind: kind, Cost: cost, Amount: cost}, store.Mark{ID: rand.Uint64() | 1, Amount: cost})
+	return tl.marking(store.Op{Kind: kind, Cost: cost, Amount: cost}, store.InFlight{ID: rand.Uint64() | 1, Amount: cost})
 }
 
 // peekAtMarks asks for more than can fit, since only a refusal reads them.
 func (tl *timeline) peekAtMarks() *outcome {
 	tl.Helper()
-	return tl.marking(store.Op{Kind: store.Take, Cost: algorithms.MaxUsage}, store.Mark{})
+	return tl.marking(store.Op{Kind: store.Take, Cost: algorithms.MaxUsage}, store.InFlight{})
 }
 
 // correct changes the outcome's charge by amount, and leaves open of it marked.
@@ -35,7 +35,7 @@ func (o *outcome) correct(amount, open int64) *outcome {
 	if amount == 0 {
 		op.Kind = store.Take
 	}
-	return o.tl.marking(op, store.Mark{ID: o.op.Marking.ID, Amount: open, Generation: o.Generation, Time: o.Now})
+	return o.tl.marking(op, store.InFlight{ID: o.op.Tracking.ID, Amount: open, Generation: o.Generation, Time: o.Now})
 }
 
 func (o *outcome) close(amount int64) *outcome { o.tl.Helper(); return o.correct(amount, 0) }
@@ -45,8 +45,8 @@ func (o *outcome) renew() *outcome { o.tl.Helper(); return o.correct(0, o.op.Amo
 // marked checks what is open in each window.
 func (o *outcome) marked(want ...int64) {
 	o.tl.Helper()
-	if !slices.Equal(o.Open, want) {
-		o.tl.Errorf("at %d ms, %v is open; want %v", o.Clock-epoch, o.Open, want)
+	if !slices.Equal(o.Pending, want) {
+		o.tl.Errorf("at %d ms, %v is open; want %v", o.Clock-epoch, o.Pending, want)
 	}
 }
 
@@ -69,7 +69,7 @@ func markTimelines(t *testing.T, h Harness) {
 		a.close(0).marked(3)
 		c.correct(10, 13).used(17).marked(13)
 		c.close(10).used(27).marked(0)
-		if h.Dump(tl.T, tl.limits.Zone+store.MarksSuffix) != "" {
+		if h.Dump(tl.T, tl.limits.Zone+store.InFlightSuffix) != "" {
 			tl.Error("the marks outlived their charges")
 		}
 	})
@@ -78,7 +78,7 @@ func markTimelines(t *testing.T, h Harness) {
 		tl.at(markLife - 1).peekAtMarks().marked(3)
 		tl.at(markLife).peekAtMarks().used(3).marked(0)
 		tl.takeAndMark(store.Take, 1).close(0).used(4).marked(0)
-		if h.Dump(tl.T, tl.limits.Zone+store.MarksSuffix) != "" {
+		if h.Dump(tl.T, tl.limits.Zone+store.InFlightSuffix) != "" {
 			tl.Error("the mark is still stored")
 		}
 		lost.renew().marked(3)
@@ -122,7 +122,7 @@ func markTimelines(t *testing.T, h Harness) {
 			tl.take(5)
 			// A store may count the marks of takes that ran in the same step, just after the reading.
 			check := func(o *outcome) {
-				if len(o.Open) != 1 || o.summary().Used-o.Open[0] > 5 {
+				if len(o.Pending) != 1 || o.summary().Used-o.Pending[0] > 5 {
 					t.Errorf("5 have settled, but the result is %+v", o.Result)
 				}
 			}

@@ -8,12 +8,12 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-func (tl *timeline) note(notes store.Notes) *outcome {
+func (tl *timeline) note(notes store.MetadataOp) *outcome {
 	tl.Helper()
-	return tl.run(store.Op{Kind: store.Note, Key: tl.key, Limits: tl.limits, Notes: &notes})
+	return tl.run(store.Op{Kind: store.Metadata, Key: tl.key, Limits: tl.limits, Metadata: &notes})
 }
 
-func (tl *timeline) writes(notes store.Notes, texts ...string) *outcome {
+func (tl *timeline) writes(notes store.MetadataOp, texts ...string) *outcome {
 	tl.Helper()
 	for _, text := range texts {
 		notes.Writes = append(notes.Writes, store.Write{Text: text, Life: minute})
@@ -23,7 +23,7 @@ func (tl *timeline) writes(notes store.Notes, texts ...string) *outcome {
 
 func (tl *timeline) reads(want string, names ...string) {
 	tl.Helper()
-	if got := fmt.Sprintf("%q", tl.note(store.Notes{Names: names}).Texts); got != want {
+	if got := fmt.Sprintf("%q", tl.note(store.MetadataOp{Names: names}).Texts); got != want {
 		tl.Errorf("%v are %s; want %s", names, got, want)
 	}
 }
@@ -35,13 +35,13 @@ func noteTimelines(t *testing.T, h Harness) {
 	both := []string{"a", "b"}
 	h.story(t, "notes are written together, or not at all", logOnly, rates("5/1m"), func(tl *timeline) {
 		tl.reads(`[""]`, "a")
-		tl.writes(store.Notes{Names: both, Guarded: true}, "1", "\x00é").admitted()
-		tl.writes(store.Notes{Names: both, Guarded: true}, "2", "2").refused()
+		tl.writes(store.MetadataOp{Names: both, Guarded: true}, "1", "\x00é").admitted()
+		tl.writes(store.MetadataOp{Names: both, Guarded: true}, "2", "2").refused()
 		tl.reads(`["1" "\x00é" ""]`, "a", "b", "c")
 		tl.of("another").reads(`[""]`, "a")
-		tl.writes(store.Notes{Names: both, Guarded: true, Expected: "1"}, "3", "").admitted()
+		tl.writes(store.MetadataOp{Names: both, Guarded: true, Expected: "1"}, "3", "").admitted()
 		tl.reads(`["3" ""]`, both...)
-		o := tl.at(second).note(store.Notes{Names: []string{"a"}, Timed: true})
+		o := tl.at(second).note(store.MetadataOp{Names: []string{"a"}, Timed: true})
 		o.expect("the clock", o.Clock, epoch+second)
 	})
 	t.Run("guarded writes from three nodes lose none", func(t *testing.T) {
@@ -50,9 +50,9 @@ func noteTimelines(t *testing.T, h Harness) {
 			for added := 0; added < 5; {
 				tl.reads(`[""]`, "missing") // beside the takes and the writes in one batch
 				tl.take(1)
-				text := tl.note(store.Notes{Names: []string{"a"}}).Texts[0]
+				text := tl.note(store.MetadataOp{Names: []string{"a"}}).Texts[0]
 				n, _ := strconv.Atoi(text)
-				if tl.writes(store.Notes{Names: []string{"a"}, Guarded: true, Expected: text}, strconv.Itoa(n+1)).OK {
+				if tl.writes(store.MetadataOp{Names: []string{"a"}, Guarded: true, Expected: text}, strconv.Itoa(n+1)).OK {
 					added++
 				}
 			}

@@ -10,8 +10,8 @@ import (
 
 func (tl *timeline) claimWith(kind store.Kind, amount, open int64) *outcome {
 	tl.Helper()
-	marking := &store.Marking{Mark: store.Mark{ID: rand.Uint64() | 1, Amount: open, Slot: true}, Claim: true, Life: markLife, Read: true}
-	return tl.run(store.Op{Kind: kind, Key: tl.key, Limits: tl.limits, Cost: max(1, amount), Amount: amount, Marking: marking})
+	marking := &store.Tracking{InFlight: store.InFlight{ID: rand.Uint64() | 1, Amount: open, Slot: true}, Claim: true, Life: markLife, Read: true}
+	return tl.run(store.Op{Kind: kind, Key: tl.key, Limits: tl.limits, Cost: max(1, amount), Amount: amount, Tracking: marking})
 }
 
 func (tl *timeline) claim(amount int64) *outcome {
@@ -22,7 +22,7 @@ func (tl *timeline) claim(amount int64) *outcome {
 // keepSlot leaves of the outcome's mark only its slot, and renews that.
 func (o *outcome) keepSlot() *outcome {
 	o.tl.Helper()
-	return o.tl.marking(store.Op{Kind: store.Take, Cost: 1}, store.Mark{ID: o.op.Marking.ID, Slot: true})
+	return o.tl.marking(store.Op{Kind: store.Take, Cost: 1}, store.InFlight{ID: o.op.Tracking.ID, Slot: true})
 }
 
 func (o *outcome) running(want int64) *outcome {
@@ -79,7 +79,7 @@ func slotTimelines(t *testing.T, h Harness) {
 	})
 	story("slots alone leave nothing behind", func(tl *timeline) {
 		tl.with("1/concurrent").claim(0).admitted().close(0).running(0)
-		if h.Dump(tl.T, tl.limits.Zone)+h.Dump(tl.T, tl.limits.Zone+store.MarksSuffix) != "" {
+		if h.Dump(tl.T, tl.limits.Zone)+h.Dump(tl.T, tl.limits.Zone+store.InFlightSuffix) != "" {
 			tl.Error("something is stored")
 		}
 	})

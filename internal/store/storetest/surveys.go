@@ -70,8 +70,8 @@ func surveyTimelines(t *testing.T, h Harness) {
 			longer := tl.with("9/1m")
 			longer.limits.Zone += "x"
 			longer.take(1)
-			tl.run(store.Op{Kind: store.Take, Key: keyOf("0"), Limits: tl.limits, Cost: 1, Marking: &store.Marking{Mark: store.Mark{ID: 1, Slot: true}, Life: minute}})
-			tl.writes(store.Notes{Names: []string{"a"}}, "text")
+			tl.run(store.Op{Kind: store.Take, Key: keyOf("0"), Limits: tl.limits, Cost: 1, Tracking: &store.Tracking{InFlight: store.InFlight{ID: 1, Slot: true}, Life: minute}})
+			tl.writes(store.MetadataOp{Names: []string{"a"}}, "text")
 		}
 
 		got, last := map[store.Key]string{}, 0.0

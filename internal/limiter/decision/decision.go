@@ -1,4 +1,6 @@
-package limiter
+// Package decision is a limiter's answer: what became of a request, and the numbers
+// that its client may be told.
+package decision
 
 import (
 	"math"
@@ -21,9 +23,9 @@ const (
 	// Refused requests are over a limit, or banned.
 	Refused
 
-	// Crowded requests are held back only by others that are under way: by their open
+	// Busy requests are held back only by others that are under way: by their open
 	// charges, or their slots. They are not over any window's limit.
-	Crowded
+	Busy
 
 	// Unchecked is the outcome of on_error allow, and Unavailable that of on_error deny.
 	Unchecked
@@ -54,9 +56,9 @@ const (
 	FromOverride
 )
 
-// crowdedWait is the wait, in milliseconds, that is told for open charges and for
+// BusyWait is the wait, in milliseconds, that is told for open charges and for
 // slots. When those will settle or be free is unknown.
-const crowdedWait = 1000
+const BusyWait = 1000
 
 // Decision is a limiter's answer. It is a value, and is never changed once made:
 // when a charge is corrected, that gives a new one.
@@ -83,8 +85,8 @@ type Decision struct {
 	others []algorithms.Status
 }
 
-// newDecision asks statusOf about each rate.
-func newDecision(outcome Outcome, limits *store.Limits, statusOf func(i int) algorithms.Status) Decision {
+// New asks statusOf about each rate.
+func New(outcome Outcome, limits *store.Limits, statusOf func(i int) algorithms.Status) Decision {
 	d := Decision{Outcome: outcome, Limits: limits}.withStatuses(statusOf)
 	for i := range d.Rates() {
 		if Tighter(d.Standing(i), d.Tightest()) {
@@ -148,8 +150,8 @@ func (d Decision) Tightest() Standing { return d.Standing(int(d.cause)) }
 // Wait returns the milliseconds until a refused request would pass, or algorithms.Never.
 func (d Decision) Wait() int64 { return d.Status(int(d.cause)).Wait }
 
-// remaining returns the largest cost that every window has room for.
-func (d Decision) remaining() int64 {
+// Remaining returns the largest cost that every window has room for.
+func (d Decision) Remaining() int64 {
 	least := int64(math.MaxInt64)
 	for i := range d.Limits.Windows {
 		least = min(least, d.Status(i).Remaining)
@@ -157,7 +159,7 @@ func (d Decision) remaining() int64 {
 	return least
 }
 
-func (d Decision) hasUsage() bool {
+func (d Decision) HasUsage() bool {
 	for i := range d.Limits.Windows {
 		if d.Status(i).Used > 0 {
 			return true
@@ -166,8 +168,8 @@ func (d Decision) hasUsage() bool {
 	return false
 }
 
-// slots returns the status of the slots. Where there is no limit on them, all remain.
-func (d Decision) slots() algorithms.Status {
+// Slots returns the status of the slots. Where there is no limit on them, all remain.
+func (d Decision) Slots() algorithms.Status {
 	if !d.Limits.HasSlots {
 		return algorithms.Status{Remaining: math.MaxInt64}
 	}
@@ -175,7 +177,7 @@ func (d Decision) slots() algorithms.Status {
 }
 
 // LacksSlot reports whether the request is held back by the key's running requests.
-func (d Decision) LacksSlot() bool { return d.Outcome == Crowded && d.slots().Wait > 0 }
+func (d Decision) LacksSlot() bool { return d.Outcome == Busy && d.Slots().Wait > 0 }
 
 // Tighter reports whether a holds a client back more than b does.
 func Tighter(a, b Standing) bool {
@@ -190,15 +192,15 @@ func Tighter(a, b Standing) bool {
 	return a.Reset > b.Reset
 }
 
-// withOutcome returns the same numbers under another outcome.
-func (d Decision) withOutcome(outcome Outcome) Decision {
+// WithOutcome returns the same numbers under another outcome.
+func (d Decision) WithOutcome(outcome Outcome) Decision {
 	d.Outcome = outcome
 	return d
 }
 
-// withBan returns a copy in which no window has anything remaining until the ban
+// WithBan returns a copy in which no window has anything remaining until the ban
 // ends. An until of 0 is no ban.
-func (d Decision) withBan(until, clock int64) Decision {
+func (d Decision) WithBan(until, clock int64) Decision {
 	if until == 0 {
 		return d
 	}
@@ -213,8 +215,8 @@ func (d Decision) withBan(until, clock int64) Decision {
 	})
 }
 
-// forCost returns a refusal as it stands for a cost that may be too large ever to fit.
-func (d Decision) forCost(cost int64) Decision {
+// ForCost returns a refusal as it stands for a cost that may be too large ever to fit.
+func (d Decision) ForCost(cost int64) Decision {
 	tooLarge := slices.IndexFunc(d.Limits.Windows, func(w algorithms.Window) bool { return cost > w.Limit })
 	if tooLarge < 0 {
 		return d
@@ -229,8 +231,8 @@ func (d Decision) forCost(cost int64) Decision {
 	})
 }
 
-// aged returns a refusal as it stands so many milliseconds later.
-func (d Decision) aged(age int64) Decision {
+// Aged returns a refusal as it stands so many milliseconds later.
+func (d Decision) Aged(age int64) Decision {
 	d.BanBegan, d.BanLeft = false, max(0, d.BanLeft-age)
 	return d.withStatuses(func(i int) algorithms.Status {
 		s := d.Status(i)
@@ -242,4 +244,9 @@ func (d Decision) aged(age int64) Decision {
 		}
 		return s
 	})
+}
+
+// OfBan returns the refusal of a banned request that has no limits.
+func OfBan(left int64) Decision {
+	return Decision{Outcome: Refused, BanLeft: left, first: algorithms.Status{Wait: left}}
 }

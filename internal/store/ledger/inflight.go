@@ -9,11 +9,11 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// Marks are one key's marks, in the order of their expiry. Every store keeps them as
+// InFlightList are one key's marks, in the order of their expiry. Every store keeps them as
 // these bytes, and lua/marks.lua writes them too. A mark is little-endian integers:
 //
 //	version 1, slot 1, ID 8, generation 4, amount 6, time 6, end of its life 6
-type Marks []byte
+type InFlightList []byte
 
 const (
 	marksVersion = 1
@@ -22,8 +22,8 @@ const (
 	markBytes                                           = 32
 )
 
-// AppendMark appends a mark whose life has the given end.
-func AppendMark(buf []byte, m store.Mark, end int64) []byte {
+// AppendInFlight appends a mark whose life has the given end.
+func AppendInFlight(buf []byte, m store.InFlight, end int64) []byte {
 	var slot byte
 	if m.Slot {
 		slot = 1
@@ -36,12 +36,12 @@ func AppendMark(buf []byte, m store.Mark, end int64) []byte {
 	return buf
 }
 
-func (ms Marks) number(at int) int64 {
+func (ms InFlightList) number(at int) int64 {
 	return int64(binary.LittleEndian.Uint32(ms[at:])) | int64(binary.LittleEndian.Uint16(ms[at+4:]))<<32
 }
 
-// DecodeMarks checks stored bytes.
-func DecodeMarks(data []byte) (Marks, error) {
+// DecodeInFlight checks stored bytes.
+func DecodeInFlight(data []byte) (InFlightList, error) {
 	for mark := range slices.Chunk(data, markBytes) {
 		if len(mark) != markBytes || mark[0] != marksVersion {
 			return nil, ErrCorrupt
@@ -51,7 +51,7 @@ func DecodeMarks(data []byte) (Marks, error) {
 }
 
 // running returns how many slots are held.
-func (ms Marks) running(clock int64) (slots int64) {
+func (ms InFlightList) running(clock int64) (slots int64) {
 	for at := 0; at < len(ms); at += markBytes {
 		if ms.number(at+endAt) > clock {
 			slots += int64(ms[at+slotAt])
@@ -60,13 +60,13 @@ func (ms Marks) running(clock int64) (slots int64) {
 	return slots
 }
 
-func (ms Marks) lackSlotFor(op *store.Op, clock int64) bool {
+func (ms InFlightList) lackSlotFor(op *store.Op, clock int64) bool {
 	return op.ClaimsSlot() && ms.running(clock) >= op.Limits.Slots
 }
 
 // Screen returns the operation that the key's ledger is to run for op. That charges
 // nothing if op finds no slot, and knows the open charges if op forgives.
-func (ms Marks) Screen(op *store.Op, clock int64) *store.Op {
+func (ms InFlightList) Screen(op *store.Op, clock int64) *store.Op {
 	switch {
 	case ms.lackSlotFor(op, clock):
 		peek := *op
@@ -76,7 +76,7 @@ func (ms Marks) Screen(op *store.Op, clock int64) *store.Op {
 		sparing := *op
 		for mark := range slices.Chunk(ms, markBytes) {
 			if mark.number(endAt) > clock {
-				sparing.Spared = append(sparing.Spared, store.Mark{
+				sparing.Spared = append(sparing.Spared, store.InFlight{
 					Amount: mark.number(amountAt), Generation: binary.LittleEndian.Uint32(mark[generationAt:]), Time: mark.number(timeAt),
 				})
 			}
@@ -86,10 +86,10 @@ func (ms Marks) Screen(op *store.Op, clock int64) *store.Op {
 	return op
 }
 
-// Apply runs op.Marking. It follows Screen and the ledger's Apply, and completes that result.
-func (ms *Marks) Apply(op *store.Op, result *store.Result) (changed bool) {
+// Apply runs op.Tracking. It follows Screen and the ledger's Apply, and completes that result.
+func (ms *InFlightList) Apply(op *store.Op, result *store.Result) (changed bool) {
 	result.OK = result.OK && !ms.lackSlotFor(op, result.Clock)
-	m := op.Marking.Mark
+	m := op.Tracking.InFlight
 	if op.Amount > 0 {
 		m.Generation, m.Time = result.Generation, result.Now
 	}
@@ -102,20 +102,20 @@ func (ms *Marks) Apply(op *store.Op, result *store.Result) (changed bool) {
 			ms.Remove(m.ID)
 		}
 		if !m.Empty() {
-			*ms = AppendMark(*ms, m, result.Clock+op.Marking.Life)
+			*ms = AppendInFlight(*ms, m, result.Clock+op.Tracking.Life)
 		}
 	}
 	if op.CountsSlots() {
 		result.Running = ms.running(result.Clock)
 	}
-	if op.Marking.Read && !result.OK {
-		result.Open = ms.Open(op.Limits, result)
+	if op.Tracking.Read && !result.OK {
+		result.Pending = ms.Pending(op.Limits, result)
 	}
 	return changed
 }
 
 // Remove takes out the mark with the given ID, if it is there.
-func (ms *Marks) Remove(id uint64) {
+func (ms *InFlightList) Remove(id uint64) {
 	for at := 0; at < len(*ms); at += markBytes {
 		if binary.LittleEndian.Uint64((*ms)[at+idAt:]) == id {
 			*ms = slices.Delete(*ms, at, at+markBytes)
@@ -124,8 +124,8 @@ func (ms *Marks) Remove(id uint64) {
 	}
 }
 
-// Open returns how much of each window's usage in the result is marked.
-func (ms Marks) Open(limits *store.Limits, result *store.Result) []int64 {
+// Pending returns how much of each window's usage in the result is marked.
+func (ms InFlightList) Pending(limits *store.Limits, result *store.Result) []int64 {
 	open := make([]int64, len(limits.Windows))
 	for i, w := range limits.Windows {
 		var marked algorithms.Reading
@@ -161,4 +161,4 @@ func countsFrom(limits *store.Limits, w algorithms.Window, now int64) (current, 
 }
 
 // Expires returns the time from which no mark counts. There must be one.
-func (ms Marks) Expires() int64 { return ms.number(len(ms) - markBytes + endAt) }
+func (ms InFlightList) Expires() int64 { return ms.number(len(ms) - markBytes + endAt) }

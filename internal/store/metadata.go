@@ -1,9 +1,8 @@
 package store
 
-// Notes are named texts beside a key, which mean nothing to the store. An empty text
-// is the same as none. All that one operation does to them is one atomic step.
-// They never change once in use.
-type Notes struct {
+// MetadataOp reads or writes named texts beside a key, in one atomic step. The texts mean
+// nothing to the store, and an empty one is the same as none. It never changes once in use.
+type MetadataOp struct {
 	// Names are those to read, or to write if there are Writes. Stored keys carry them.
 	Names []string
 
@@ -18,12 +17,12 @@ type Notes struct {
 	Expected string
 }
 
-// Write is a note's new text, which the store keeps for at least Life milliseconds.
+// Write is a name's new text, which the store keeps for at least Life milliseconds.
 type Write struct {
 	Text string
 	Life int64
 }
 
-// NoteZone returns what stands for the zone and the algorithm in a note's stored key.
+// MetadataZone returns what stands for the zone and the algorithm in the stored key of a text.
 // No algorithm has such a name, and a right to the zone's keys still covers it.
-func NoteZone(zone, name string) string { return zone + ":." + name }
+func MetadataZone(zone, name string) string { return zone + ":." + name }
