@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
@@ -20,23 +21,14 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
-
-// testClock, if a test sets it, is the clock of every zone and store.
-var testClock func() int64
-
-func nodeClock() func() int64 {
-	if testClock != nil {
-		return testClock
-	}
-	return memory.Clock
-}
 
 // app is one config's zones. It takes no config of its own: the first handler
 // loads it, and it gives them a common registry and a Start.
 type app struct {
 	out         telemetry.Output
-	zones       map[string]*httplimit.Zone
+	zones       map[string]*httplimit.Group
 	definitions map[string]*definition
 	links       map[linkID]*shared.Store
 	files       map[string][]*persist.File // by zone
@@ -51,7 +43,7 @@ type app struct {
 func (*app) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: moduleName, New: func() caddy.Module {
 		return &app{
-			zones: map[string]*httplimit.Zone{}, definitions: map[string]*definition{},
+			zones: map[string]*httplimit.Group{}, definitions: map[string]*definition{},
 			links: map[linkID]*shared.Store{}, files: map[string][]*persist.File{}, derived: map[string]bool{},
 		}
 	}}
@@ -65,10 +57,19 @@ func runningApp() *app {
 	return new(app)
 }
 
-func runningZones() map[string]*httplimit.Zone { return runningApp().zones }
+// Zone returns the zone with the given name, or nil.
+func (a *app) Zone(name string) *zone.Zone {
+	if group := a.zones[name]; group != nil {
+		return group.Zone
+	}
+	return nil
+}
+
+// Names returns those of all the zones, in order.
+func (a *app) Names() []string { return slices.Sorted(maps.Keys(a.zones)) }
 
 // join returns the zone with the given name, which the first handler defines.
-func (a *app) join(ctx caddy.Context, name string, d *definition) (*httplimit.Zone, error) {
+func (a *app) join(ctx caddy.Context, name string, d *definition) (*httplimit.Group, error) {
 	if z := a.zones[name]; z != nil {
 		return z, d.conflict(name, a.definitions[name])
 	}
@@ -93,8 +94,8 @@ func (a *app) join(ctx caddy.Context, name string, d *definition) (*httplimit.Zo
 	return z, err
 }
 
-func (a *app) newZone(name string, d *definition) (*httplimit.Zone, error) {
-	r := httplimit.Resources{Output: a.out, Clock: nodeClock(), Store: "memory"}
+func (a *app) newZone(name string, d *definition) (*httplimit.Group, error) {
+	r := zone.Resources{Output: a.out, Clock: clock.Node(), Store: "memory"}
 	if d.store != nil {
 		var err error
 		r.Shared, r.Store, err = a.link(d)
@@ -102,23 +103,23 @@ func (a *app) newZone(name string, d *definition) (*httplimit.Zone, error) {
 			return nil, err
 		}
 	}
-	var newState, newBook bool
+	var newState, newOverrides bool
 	id := stateID{name, d.Algorithm}
 	r.State = keep(a, id, func() *limiter.State {
 		newState = true
 		return limiter.NewState(r.Clock)
 	}, (*limiter.State).Close)
 	if r.Shared != nil {
-		r.Overrides = keep(a, sharedBookID{id, r.Shared}, func() *override.Table {
-			book := override.NewShared(r.Shared, shared.Keyspace{Zone: name, Algorithm: d.Algorithm}, r.Clock, r.State.Wake)
-			if running := runningZones()[name]; running != nil {
-				book.Inherit(running.Limiter.Overrides) // a store's block is often changed during an outage
+		r.Overrides = keep(a, sharedOverridesID{id, r.Shared}, func() *override.Table {
+			table := override.NewShared(r.Shared, shared.Keyspace{Zone: name, Algorithm: d.Algorithm}, r.Clock, r.State.Wake)
+			if running := runningApp().zones[name]; running != nil {
+				table.Inherit(running.Limiter.Overrides) // a store's block is often changed during an outage
 			}
-			return book
+			return table
 		}, nil)
 	} else {
-		r.Overrides = keep(a, memoryBookID(name), func() *override.Table {
-			newBook = true
+		r.Overrides = keep(a, memoryOverridesID(name), func() *override.Table {
+			newOverrides = true
 			return override.New(r.Clock)
 		}, nil)
 	}
@@ -129,37 +130,37 @@ func (a *app) newZone(name string, d *definition) (*httplimit.Zone, error) {
 		}
 		a.addFile(name, persist.Counts(directory, name, d.Algorithm, memory.Store{Table: r.State.Table, MaxBytes: d.MaxBytes}), newState)
 		if r.Shared == nil {
-			r.SaveOverrides = a.addFile(name, persist.Overrides(directory, name, r.Overrides), newBook).SaveSoon
+			r.SaveOverrides = a.addFile(name, persist.Overrides(directory, name, r.Overrides), newOverrides).SaveSoon
 		}
 	}
 	r.History = keep(a, historyID(name), func() *telemetry.History { return telemetry.NewHistory(name) }, nil)
-	z := httplimit.NewZone(name, &d.Rules, r)
+	z := zone.New(name, &d.Rules, r)
 	a.releases = append(a.releases, z.Close)
-	return z, nil
+	return httplimit.NewGroup(z), nil
 }
 
 // addFile gives a zone the file, or an earlier config's at that path. It loads only
 // content that is new, since a running zone knows better than its file.
-func (a *app) addFile(zone string, file *persist.File, isNew bool) *persist.File {
+func (a *app) addFile(name string, file *persist.File, isNew bool) *persist.File {
 	file = keep(a, fileID(file.Path()), func() *persist.File { return file }, (*persist.File).Close)
 	if isNew {
 		file.Load()
 	}
-	a.files[zone] = append(a.files[zone], file)
+	a.files[name] = append(a.files[name], file)
 	return file
 }
 
 // link returns the one store that all zones with an equal block share.
 func (a *app) link(d *definition) (s *shared.Store, description string, err error) {
 	var host setting.Host
-	description, open := d.store.prepare(&host, testClock)
+	description, open := d.store.prepare(&host)
 	if host.Err != nil {
 		return nil, "", host.Err
 	}
 	id := linkID(host.Digest(d.storeName + asJSON(d.store)))
 	if a.links[id] == nil {
 		a.links[id] = keep(a, id, open, (*shared.Store).Close)
-		watcher := telemetry.NewStoreWatcher(a.out, description, nodeClock())
+		watcher := telemetry.NewStoreWatcher(a.out, description, clock.Node())
 		a.releases = append(a.releases, watcher.Close, a.links[id].Subscribe(watcher))
 	}
 	return a.links[id], description, nil
@@ -179,7 +180,7 @@ func emitter(ctx caddy.Context, events *caddyevents.App) func(string, map[string
 
 // Start runs only for a config that is to serve, never for caddy validate.
 func (a *app) Start() error {
-	for _, name := range slices.Sorted(maps.Keys(a.zones)) {
+	for _, name := range a.Names() {
 		z, file := a.zones[name], zap.Skip()
 		if a.files[name] != nil {
 			file = zap.String("file", a.files[name][0].Path())
@@ -197,7 +198,7 @@ func (a *app) Start() error {
 }
 
 func (a *app) warnOfTraps() {
-	for _, name := range slices.Sorted(maps.Keys(a.zones)) {
+	for _, name := range a.Names() {
 		a.zones[name].WarnOfTraps()
 	}
 }
@@ -245,8 +246,8 @@ type (
 		zone      string
 		algorithm algorithms.Algorithm
 	}
-	memoryBookID string
-	sharedBookID struct {
+	memoryOverridesID string
+	sharedOverridesID struct {
 		stateID
 		link *shared.Store
 	}

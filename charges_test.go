@@ -13,9 +13,9 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // slowBackend is obedient, or a model if it is asked for usage, but keeps each request with hold in its query until the
@@ -84,9 +84,9 @@ func (b *slowBackend) hold(n int, target string) (finish func() map[int]int) {
 	}
 }
 
-func (f *fixture) zone(name string) *httplimit.Zone {
+func (f *fixture) zone(name string) *zone.Zone {
 	running, _ := caddy.ActiveContext().App(moduleName)
-	return running.(*app).zones[name]
+	return running.(*app).Zone(name)
 }
 
 func (f *fixture) awaitWaiters(zone string, want int) {

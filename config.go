@@ -196,7 +196,7 @@ type Handler struct {
 	// does nothing.
 	Lease bool `json:"lease,omitempty"`
 
-	gate *httplimit.Gate
+	handler *httplimit.Handler
 }
 
 // Rate is a limit and its window.
@@ -226,8 +226,8 @@ type storeBlock interface {
 	check(*setting.Checker) storeBlock
 
 	// prepare expands a checked block for this host, and touches no network. The
-	// description holds no secrets. testClock is nil outside tests.
-	prepare(host *setting.Host, testClock func() int64) (description string, open func() *shared.Store)
+	// description holds no secrets.
+	prepare(host *setting.Host) (description string, open func() *shared.Store)
 }
 
 // storeBlocks returns the handler's shared stores, by their options' names.

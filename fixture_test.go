@@ -22,6 +22,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	_ "github.com/caddyserver/caddy/v2/modules/standard"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
@@ -36,7 +37,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	testClock, testPrelude = now.Load, testserver.KeepKeys
+	clock.Injected, testPrelude = now.Load, testserver.KeepKeys
 	m.Run()
 }
 

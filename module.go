@@ -63,17 +63,17 @@ func (h *Handler) Provision(ctx caddy.Context) (err error) {
 			return err
 		}
 	}
-	zone, err := a.join(ctx, name, d)
+	group, err := a.join(ctx, name, d)
 	if err != nil {
 		return err
 	}
-	h.gate = zone.NewGate(options, a.survey.Locate(ctx, h))
+	h.handler = group.NewHandler(options, a.survey.Locate(ctx, h))
 	return nil
 }
 
 // ServeHTTP decides the request, and then refuses it or passes it on.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	return h.gate.ServeHTTP(w, r, next)
+	return h.handler.ServeHTTP(w, r, next)
 }
 
 // adminAPI serves /sliding_ratelimit/ on Caddy's admin endpoint.
@@ -86,7 +86,9 @@ func (adminAPI) CaddyModule() caddy.ModuleInfo {
 
 // Routes looks zones up for each request, since Caddy sets up the admin
 // endpoint before the config that it belongs to is known to be good.
-func (adminAPI) Routes() []caddy.AdminRoute { return admin.Routes(runningZones) }
+func (adminAPI) Routes() []caddy.AdminRoute {
+	return admin.Routes(func() admin.Zones { return runningApp() })
+}
 
 var (
 	_ caddy.Provisioner           = (*Handler)(nil)

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/postgres"
@@ -67,7 +68,7 @@ func (p *Postgres) timeout(c *setting.Checker) time.Duration {
 	return c.Timeout("postgres timeout", string(p.Timeout), defaultPostgresTimeout)
 }
 
-func (p *Postgres) prepare(h *setting.Host, testClock func() int64) (description string, open func() *shared.Store) {
+func (p *Postgres) prepare(h *setting.Host) (description string, open func() *shared.Store) {
 	table, err := postgres.ParseTable(h.Expand("postgres table", p.Table))
 	h.Check("postgres table", err)
 	pool, err := postgres.ParseURL(h.Expand("postgres", p.URL))
@@ -75,6 +76,6 @@ func (p *Postgres) prepare(h *setting.Host, testClock func() int64) (description
 	if h.Err != nil {
 		return "", nil
 	}
-	o := postgres.Options{Pool: pool, Table: table, Durable: p.Durable, Timeout: p.timeout(&h.Checker), Clock: testClock}
+	o := postgres.Options{Pool: pool, Table: table, Durable: p.Durable, Timeout: p.timeout(&h.Checker), Clock: clock.Injected}
 	return o.String(), func() *shared.Store { return postgres.New(o) }
 }

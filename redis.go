@@ -12,6 +12,7 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
@@ -176,7 +177,7 @@ var quietRedis = sync.OnceFunc(func() {
 	redis.LogTo(func(message string) { caddy.Log().Named("go-redis").Debug(message) })
 })
 
-func (r *Redis) prepare(h *setting.Host, testClock func() int64) (description string, open func() *shared.Store) {
+func (r *Redis) prepare(h *setting.Host) (description string, open func() *shared.Store) {
 	o := r.servers(h)
 	o.Sharded, o.Timeout = r.Sharded, r.timeout(&h.Checker)
 	o.TLS = cmp.Or(r.TLS.load(h), o.TLS)
@@ -188,8 +189,8 @@ func (r *Redis) prepare(h *setting.Host, testClock func() int64) (description st
 	if r.Clock == "local" {
 		o.Clock = func() int64 { return time.Now().UnixMilli() }
 	}
-	if testClock != nil {
-		o.Clock, o.Prelude = testClock, testPrelude
+	if clock.Injected != nil {
+		o.Clock, o.Prelude = clock.Injected, testPrelude
 	}
 	return o.String(), func() *shared.Store {
 		quietRedis()

@@ -21,7 +21,9 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/meter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/reply"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 const (
@@ -35,7 +37,7 @@ var zoneName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
 
 // definition is the checked config that all handlers of a zone have in common.
 type definition struct {
-	httplimit.Rules
+	zone.Rules
 
 	persist   bool
 	directory string // as config has it
@@ -66,7 +68,7 @@ func (h *Handler) resolve() (*definition, httplimit.Options, error) {
 	return d, options, c.Err
 }
 
-func (h *Handler) resolveRates(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolveRates(c *setting.Checker, r *zone.Rules) {
 	var err error
 	r.Algorithm, err = rate.ParseAlgorithm(cmp.Or(h.Algorithm, "log"))
 	c.Check("algorithm", err)
@@ -89,7 +91,7 @@ func (h *Handler) resolveRates(c *setting.Checker, r *httplimit.Rules) {
 	}
 }
 
-func (h *Handler) resolvePlans(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolvePlans(c *setting.Checker, r *zone.Rules) {
 	switch {
 	case h.Plan == "" && len(h.Plans) == 0:
 		return
@@ -112,7 +114,7 @@ func (h *Handler) resolvePlans(c *setting.Checker, r *httplimit.Rules) {
 	}
 }
 
-func (h *Handler) resolveTimezone(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolveTimezone(c *setting.Checker, r *zone.Rules) {
 	if h.Timezone == "" {
 		return
 	}
@@ -150,7 +152,7 @@ func resolveWindow(c *setting.Checker, limitOption, windowOption string, r Rate)
 	return algorithms.Window{Limit: limit, Size: size}
 }
 
-func (h *Handler) resolveKey(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolveKey(c *setting.Checker, r *zone.Rules) {
 	onMissing, err := key.ParseMissing(cmp.Or(h.OnMissingKey, string(key.MissingIP)))
 	c.Check("on_missing_key", err)
 	r.Key, err = key.Parse(cmp.Or(h.Key, key.Default), key.Options{
@@ -175,7 +177,7 @@ func (h *Handler) resolveKey(c *setting.Checker, r *httplimit.Rules) {
 	slices.SortFunc(r.Exempt, netip.Prefix.Compare)
 }
 
-func (h *Handler) resolveCosts(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolveCosts(c *setting.Checker, r *zone.Rules) {
 	if h.CostHeader != "" && !httpguts.ValidHeaderFieldName(h.CostHeader) {
 		c.Failf("cost_header", "%q is not a header's name; write it bare, as in X-Cost", h.CostHeader)
 	}
@@ -191,7 +193,7 @@ func (h *Handler) resolveCosts(c *setting.Checker, r *httplimit.Rules) {
 	c.Check("cost_body", err)
 }
 
-func (h *Handler) resolveBans(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolveBans(c *setting.Checker, r *zone.Rules) {
 	r.Ban = c.Millis("ban", string(h.Ban), 0)
 	switch {
 	case len(h.RepeatBans) > 0 && h.Ban == "":
@@ -209,7 +211,7 @@ func (h *Handler) resolveBans(c *setting.Checker, r *httplimit.Rules) {
 	}
 }
 
-func (h *Handler) resolveBody(c *setting.Checker, r *httplimit.Rules, o *httplimit.Options) {
+func (h *Handler) resolveBody(c *setting.Checker, r *zone.Rules, o *httplimit.Options) {
 	o.MaxBody = c.Number("max_body", h.MaxBody, body.DefaultMax, leastMaxBody, body.LargestMax)
 	switch {
 	case c.Err != nil:
@@ -222,7 +224,7 @@ func (h *Handler) resolveBody(c *setting.Checker, r *httplimit.Rules, o *httplim
 	}
 }
 
-func (h *Handler) resolveCounting(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolveCounting(c *setting.Checker, r *zone.Rules) {
 	r.Count = setting.Keyword(c, "count", h.Count, limiter.CountPassed, limiter.CountAttempts, limiter.CountStatus)
 	r.Statuses = slices.Sorted(slices.Values(h.CountStatus))
 	switch {
@@ -258,7 +260,7 @@ func checkStatuses(c *setting.Checker, option string, statuses []int) {
 	}
 }
 
-func (h *Handler) resolveResetOn(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolveResetOn(c *setting.Checker, r *zone.Rules) {
 	r.ResetOn = slices.Sorted(slices.Values(h.ResetOn))
 	checkStatuses(c, "reset_on", r.ResetOn)
 	if len(r.ResetOn) > 0 && r.Count != limiter.CountStatus {
@@ -286,7 +288,7 @@ func (h *Handler) resolveStores(c *setting.Checker, d *definition) {
 }
 
 // resolveLease checks a memory zone too, so that adding a store later breaks nothing.
-func (h *Handler) resolveLease(c *setting.Checker, r *httplimit.Rules) {
+func (h *Handler) resolveLease(c *setting.Checker, r *zone.Rules) {
 	r.Lease = h.Lease
 	switch {
 	case !r.Lease:
@@ -306,8 +308,8 @@ func (h *Handler) resolveOptions(c *setting.Checker) httplimit.Options {
 	o := httplimit.Options{
 		Cost:   1,
 		Styles: headers.Default,
-		Response: setting.Keyword(c, "response", h.Response, httplimit.RespondAuto, httplimit.RespondJSON, httplimit.RespondProblem,
-			httplimit.RespondHTML, httplimit.RespondOpenAI, httplimit.RespondError),
+		Response: setting.Keyword(c, "response", h.Response, reply.Auto, reply.JSON, reply.Problem,
+			reply.HTML, reply.OpenAI, reply.Error),
 		Status: int(c.Number("status", h.Status, http.StatusTooManyRequests, 400, 599)),
 		Jitter: h.Jitter,
 	}

@@ -29,7 +29,7 @@ type UsageHandler struct {
 	// The names of the zones to report on, which the same config must have.
 	Zones []string `json:"zones"`
 
-	zones func() []*httplimit.Zone
+	zones func() []*httplimit.Group
 }
 
 // CaddyModule returns the Caddy module information.
@@ -56,7 +56,7 @@ func (u *UsageHandler) Provision(ctx caddy.Context) error {
 		}
 	}
 	// The zones usually come later in the config.
-	u.zones = sync.OnceValue(func() (zones []*httplimit.Zone) {
+	u.zones = sync.OnceValue(func() (zones []*httplimit.Group) {
 		for _, name := range u.Zones {
 			zones = append(zones, a.zones[name])
 		}

@@ -17,6 +17,7 @@ import (
 	"github.com/sethvargo/go-limiter/memorystore"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -99,13 +100,13 @@ func memoryDecisions(s *session) {
 		limits := limitsOf("", algorithm, limit, 60_000)
 		titles = append(titles, algorithm.String(), algorithm.String()+", with the digest")
 		limiters = append(limiters, func() func() func(int) bool {
-			ours := newMemory(memory.Clock, 1<<30)
+			ours := newMemory(clock.Monotonic, 1<<30)
 			return func() func(int) bool {
 				take := taker(ours, limits)
 				return func(k int) bool { return take(digested[k]) }
 			}
 		}, func() func() func(int) bool {
-			ours := newMemory(memory.Clock, 1<<30)
+			ours := newMemory(clock.Monotonic, 1<<30)
 			return func() func(int) bool {
 				take, value := taker(ours, limits), []string{""}
 				request := &key.Request{HTTP: &http.Request{Header: http.Header{"X-Key": value}}}

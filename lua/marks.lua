@@ -1,6 +1,6 @@
 
 -- A key's marks are one string beside it, in the order of their expiry.
--- internal/store/ledger/marks.go gives a mark's layout, and is what reads them.
+-- internal/store/ledger/inflight.go gives a mark's layout, and is what reads them.
 
 local MARK_BYTES, BEFORE_SLOT, BEFORE_ID, BEFORE_END = 32, 1, 2, 26
 local STORED_MARK = '<BBc8I4I6I6I6'

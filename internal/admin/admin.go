@@ -13,17 +13,26 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/dustin/go-humanize/english"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // ZonesPath is the root of the API.
 const ZonesPath = "/sliding_ratelimit/zones"
 
+// Zones are those of one config.
+type Zones interface {
+	// Zone returns nil if there is none with that name.
+	Zone(name string) *zone.Zone
+
+	// Names returns them in order.
+	Names() []string
+}
+
 // Routes returns the API over the zones that the function finds running.
-func Routes(zones func() map[string]*httplimit.Zone) []caddy.AdminRoute {
+func Routes(zones func() Zones) []caddy.AdminRoute {
 	return []caddy.AdminRoute{{
 		Pattern: "/sliding_ratelimit/",
 		Handler: caddy.AdminHandlerFunc(func(w http.ResponseWriter, r *http.Request) error { return serve(w, r, zones()) }),
@@ -37,7 +46,7 @@ func failf(status int, format string, args ...any) error {
 // route is what can be asked of one zone.
 type route struct {
 	method string
-	serve  func(http.ResponseWriter, *http.Request, *httplimit.Zone) error
+	serve  func(http.ResponseWriter, *http.Request, *zone.Zone) error
 }
 
 var zoneRoutes = map[string]route{
@@ -51,7 +60,7 @@ var zoneRoutes = map[string]route{
 	"revoke":  {http.MethodPost, answering(revoke)},
 }
 
-func serve(w http.ResponseWriter, r *http.Request, zones map[string]*httplimit.Zone) error {
+func serve(w http.ResponseWriter, r *http.Request, zones Zones) error {
 	rest, _ := strings.CutPrefix(strings.TrimSuffix(r.URL.Path, "/"), ZonesPath)
 	if rest == "" {
 		if r.Method != http.MethodGet {
@@ -61,9 +70,9 @@ func serve(w http.ResponseWriter, r *http.Request, zones map[string]*httplimit.Z
 	}
 	parts := strings.Split(rest, "/")
 	if len(parts) == 3 && parts[0] == "" {
-		switch z, route := zones[parts[1]], zoneRoutes[parts[2]]; {
+		switch z, route := zones.Zone(parts[1]), zoneRoutes[parts[2]]; {
 		case z == nil:
-			return failf(http.StatusNotFound, "there is no zone %q; the zones are %q", parts[1], slices.Sorted(maps.Keys(zones)))
+			return failf(http.StatusNotFound, "there is no zone %q; the zones are %q", parts[1], zones.Names())
 		case r.Method == route.method:
 			r.Body = http.MaxBytesReader(w, r.Body, maxBody)
 			return route.serve(w, r, z)
@@ -81,8 +90,8 @@ func wrongMethod(w http.ResponseWriter, method string) error {
 }
 
 // answering serves the reply of handle.
-func answering[Reply any](handle func(*httplimit.Zone, *http.Request) (Reply, error)) func(http.ResponseWriter, *http.Request, *httplimit.Zone) error {
-	return func(w http.ResponseWriter, r *http.Request, z *httplimit.Zone) error {
+func answering[Reply any](handle func(*zone.Zone, *http.Request) (Reply, error)) func(http.ResponseWriter, *http.Request, *zone.Zone) error {
+	return func(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
 		reply, err := handle(z, r)
 		if err != nil {
 			return err
@@ -96,14 +105,14 @@ func writeJSON[Reply any](w http.ResponseWriter, reply Reply) error {
 	return json.NewEncoder(w).Encode(reply)
 }
 
-func storeFailed(z *httplimit.Zone, err error) error {
+func storeFailed(z *zone.Zone, err error) error {
 	return failf(http.StatusServiceUnavailable, "asking %s: %w", z.Store, err)
 }
 
-func list(zones map[string]*httplimit.Zone) []ZoneInfo {
+func list(zones Zones) []ZoneInfo {
 	infos := []ZoneInfo{}
-	for _, name := range slices.Sorted(maps.Keys(zones)) {
-		z := zones[name]
+	for _, name := range zones.Names() {
+		z := zones.Zone(name)
 		stats := z.MemoryStats()
 		info := ZoneInfo{
 			Name: name, Algorithm: z.Algorithm.String(), Key: z.Key.String(), Rates: rates(z.Limits()), Plans: map[string][]Rate{},
@@ -130,14 +139,14 @@ func rates(limits *store.Limits) []Rate {
 
 func identity(k key.Key) Identity { return Identity{Key: k.String(), Fingerprint: k.Digest.String()} }
 
-func rateFrom(z *httplimit.Zone) string {
+func rateFrom(z *zone.Zone) string {
 	if z.RateFrom == "" {
 		return ""
 	}
 	return z.RateFrom.String()
 }
 
-func timezone(z *httplimit.Zone) string {
+func timezone(z *zone.Zone) string {
 	if z.Calendar == nil {
 		return ""
 	}

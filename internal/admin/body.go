@@ -9,8 +9,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // maxBody has room for a key from a request header of 100 KB.
@@ -38,7 +38,7 @@ func (GrantRequest) others() string {
 
 // read returns the request's body and the key in it. Its errors quote nothing from
 // there, since Caddy logs them and the key may be a secret.
-func read[Body body](z *httplimit.Zone, r *http.Request) (b Body, k key.Key, err error) {
+func read[Body body](z *zone.Zone, r *http.Request) (b Body, k key.Key, err error) {
 	text, err := io.ReadAll(r.Body)
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		return b, k, failf(http.StatusRequestEntityTooLarge, "the body is over %d bytes", maxBody)

@@ -7,21 +7,21 @@ import (
 	"strings"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // maxReason is in bytes. Every node holds every reason.
 const maxReason = 256
 
-func changeOf(z *httplimit.Zone, k key.Key) Change {
-	return Change{Zone: z.Name, Identity: identity(k), Shared: z.Limiter.Shared != nil, Observing: z.Observe}
+func changeOf(z *zone.Zone, k key.Key) Change {
+	return Change{Zone: z.Name, Identity: identity(k), Shared: z.IsShared(), Observing: z.Observe}
 }
 
-func reset(z *httplimit.Zone, r *http.Request) (ResetResult, error) {
+func reset(z *zone.Zone, r *http.Request) (ResetResult, error) {
 	_, k, err := read[InspectRequest](z, r)
 	if err != nil {
 		return ResetResult{}, err
@@ -40,7 +40,7 @@ func reset(z *httplimit.Zone, r *http.Request) (ResetResult, error) {
 }
 
 // isEmpty reports whether the store says that a key has no usage and no automatic ban.
-func isEmpty(z *httplimit.Zone, k key.Key) bool {
+func isEmpty(z *zone.Zone, k key.Key) bool {
 	used, err := z.Limiter.Survey(k.Digest, z.Limits())
 	if err != nil || slices.ContainsFunc(used, func(u store.Usage) bool { return u.Used > 0 }) {
 		return false
@@ -49,7 +49,7 @@ func isEmpty(z *httplimit.Zone, k key.Key) bool {
 	return err == nil && !standing.Banned()
 }
 
-func ban(z *httplimit.Zone, r *http.Request) (BanResult, error) {
+func ban(z *zone.Zone, r *http.Request) (BanResult, error) {
 	asked, k, err := read[BanRequest](z, r)
 	if err != nil {
 		return BanResult{}, err
@@ -66,7 +66,7 @@ func ban(z *httplimit.Zone, r *http.Request) (BanResult, error) {
 	return BanResult{changeOf(z, k), Term{headers.Seconds(lasting), asked.Reason}}, nil
 }
 
-func grant(z *httplimit.Zone, r *http.Request) (GrantResult, error) {
+func grant(z *zone.Zone, r *http.Request) (GrantResult, error) {
 	asked, k, err := read[GrantRequest](z, r)
 	if err != nil {
 		return GrantResult{}, err
@@ -87,7 +87,7 @@ func grant(z *httplimit.Zone, r *http.Request) (GrantResult, error) {
 	return GrantResult{changeOf(z, k), Granted{Term{headers.Seconds(lasting), asked.Reason}, rate.FormatAll(rates), asked.Unlimited}}, nil
 }
 
-func revoke(z *httplimit.Zone, r *http.Request) (RevokeResult, error) {
+func revoke(z *zone.Zone, r *http.Request) (RevokeResult, error) {
 	_, k, err := read[Selector](z, r)
 	if err != nil {
 		return RevokeResult{}, err
@@ -104,7 +104,7 @@ func revoke(z *httplimit.Zone, r *http.Request) (RevokeResult, error) {
 }
 
 // check returns how many milliseconds a ban or a grant is to last.
-func (b BanRequest) check(z *httplimit.Zone, k key.Key) (lasting int64, err error) {
+func (b BanRequest) check(z *zone.Zone, k key.Key) (lasting int64, err error) {
 	switch {
 	case b.For == "":
 		return 0, failf(http.StatusBadRequest, `"for" is missing; say how long it lasts, as in 24h`)
@@ -123,7 +123,7 @@ func (b BanRequest) check(z *httplimit.Zone, k key.Key) (lasting int64, err erro
 }
 
 // rates returns none for a grant that is unlimited.
-func (g GrantRequest) rates(z *httplimit.Zone) (override.Rates, error) {
+func (g GrantRequest) rates(z *zone.Zone) (override.Rates, error) {
 	switch {
 	case g.Unlimited == (len(g.Rates) > 0) || slices.Contains(g.Rates, "unlimited"):
 		return nil, failf(http.StatusBadRequest, `give either rates, such as 5000/1m, or "unlimited": true (--unlimited)`)
@@ -137,7 +137,7 @@ func (g GrantRequest) rates(z *httplimit.Zone) (override.Rates, error) {
 	return rates, nil
 }
 
-func notTaken(z *httplimit.Zone, err error) error {
+func notTaken(z *zone.Zone, err error) error {
 	_, inDoubt := errors.AsType[override.InDoubt](err)
 	switch {
 	case errors.Is(err, override.ErrFull):

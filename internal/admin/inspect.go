@@ -5,12 +5,12 @@ import (
 	"slices"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
-func inspect(z *httplimit.Zone, r *http.Request) (Usage, error) {
+func inspect(z *zone.Zone, r *http.Request) (Usage, error) {
 	asked, k, err := read[InspectRequest](z, r)
 	if err != nil {
 		return Usage{}, err

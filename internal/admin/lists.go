@@ -9,11 +9,11 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // DefaultTop is how many keys top lists, and DefaultBans how many automatic bans are listed,
@@ -36,7 +36,7 @@ func limitOf(r *http.Request, usual, least int) (int, error) {
 	return limit, nil
 }
 
-func top(w http.ResponseWriter, r *http.Request, z *httplimit.Zone) error {
+func top(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
 	switch r.URL.Query().Get("by") {
 	case "", "refusals":
 		return answering(mostRefused)(w, r, z)
@@ -46,7 +46,7 @@ func top(w http.ResponseWriter, r *http.Request, z *httplimit.Zone) error {
 	return failf(http.StatusBadRequest, "by must be refusals or usage")
 }
 
-func mostRefused(z *httplimit.Zone, r *http.Request) ([]TopKey, error) {
+func mostRefused(z *zone.Zone, r *http.Request) ([]TopKey, error) {
 	limit, err := limitOf(r, DefaultTop, 1)
 	if err != nil {
 		return nil, err
@@ -126,7 +126,7 @@ func grantOf(o override.InForce) Granted {
 }
 
 // identities shows a key as its address where a ban or a grant has stored that.
-func identities(z *httplimit.Zone, found []store.Found) []Identity {
+func identities(z *zone.Zone, found []store.Found) []Identity {
 	ids := make([]Identity, len(found))
 	var asking errgroup.Group
 	asking.SetLimit(addressesAtOnce)

@@ -14,8 +14,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
 // Progressive is the type that a request accepts to have a scan's progress, as lines of Progress.
@@ -28,7 +28,7 @@ const progressEvery = 100 * time.Millisecond
 
 // scan is a request for a list that may take a walk over a zone's keys, and may be had only in part.
 type scan struct {
-	zone    *httplimit.Zone
+	zone    *zone.Zone
 	request *http.Request
 	report  func(done float64)
 
@@ -37,8 +37,8 @@ type scan struct {
 }
 
 // scanning serves a list: as it is, or as the last of the lines that tell of its progress.
-func scanning[Item any](list func(*scan) ([]Item, error)) func(http.ResponseWriter, *http.Request, *httplimit.Zone) error {
-	return func(w http.ResponseWriter, r *http.Request, z *httplimit.Zone) error {
+func scanning[Item any](list func(*scan) ([]Item, error)) func(http.ResponseWriter, *http.Request, *zone.Zone) error {
+	return func(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
 		s, progressive := &scan{zone: z, request: r}, r.Header.Get("Accept") == Progressive
 		writeLine := func(p Progress[Item]) error {
 			w.Header().Set("Content-Type", Progressive)

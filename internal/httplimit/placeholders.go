@@ -13,9 +13,9 @@ import (
 
 const placeholderPrefix = "http." + moduleName + "."
 
-// subject returns the visit that placeholders and the access log describe, or nil.
-func (x *exchange) subject() (subject *visit) {
-	for v := range x.visits {
+// subject returns the check that placeholders and the access log describe, or nil.
+func (s *requestState) subject() (subject *zoneCheck) {
+	for v := range s.checks {
 		if subject == nil || v.rank() > subject.rank() || v.rank() == subject.rank() && v.tighterThan(subject) {
 			subject = v
 		}
@@ -25,15 +25,15 @@ func (x *exchange) subject() (subject *visit) {
 
 // placeholder works values out only when asked. One that does not apply to the
 // request is empty.
-func (x *exchange) placeholder(placeholder string) (value any, known bool) {
+func (s *requestState) placeholder(placeholder string) (value any, known bool) {
 	name, ours := strings.CutPrefix(placeholder, placeholderPrefix)
 	if !ours || !slices.Contains([]string{"zone", "decision", "limit", "remaining", "reset", "retry_after"}, name) {
 		return nil, false
 	}
-	switch v := x.subject(); {
+	switch v := s.subject(); {
 	case v == nil:
 	case name == "zone":
-		return v.gate.zone.Name, true
+		return v.handler.zone.Name, true
 	case name == "decision":
 		return v.verdict().String(), true
 	case name == "retry_after" && v.retryAfter > 0:
@@ -50,21 +50,21 @@ func (x *exchange) placeholder(placeholder string) (value any, known bool) {
 }
 
 // MarshalLogObject adds the decision to the access log.
-func (x *exchange) MarshalLogObject(entry zapcore.ObjectEncoder) error {
-	v := x.subject()
+func (s *requestState) MarshalLogObject(entry zapcore.ObjectEncoder) error {
+	v := s.subject()
 	if v == nil {
 		return nil
 	}
 	waited := zap.Skip()
-	if total := x.waited(); total > 0 {
+	if total := s.waited(); total > 0 {
 		waited = zap.Duration("waited", total)
 	}
-	return entry.AddObject(moduleName, zap.DictObject(zap.String("zone", v.gate.zone.Name), zap.Stringer("decision", v.verdict()), waited))
+	return entry.AddObject(moduleName, zap.DictObject(zap.String("zone", v.handler.zone.Name), zap.Stringer("decision", v.verdict()), waited))
 }
 
 // waited returns the time that the request has spent in the lines of all zones.
-func (x *exchange) waited() (total time.Duration) {
-	for v := &x.first; v != nil; v = v.next {
+func (s *requestState) waited() (total time.Duration) {
+	for v := &s.first; v != nil; v = v.next {
 		total += time.Duration(v.decision.Waited) * time.Millisecond
 	}
 	return total

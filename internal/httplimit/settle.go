@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"slices"
 	"strings"
+
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
@@ -23,6 +26,11 @@ type settlement struct {
 	meter       *meter.Meter
 	isError     bool
 	writeFailed bool
+}
+
+// isListed reports whether count status or reset_on has a status. The client's leaving is none.
+func isListed(statuses []int, status int) bool {
+	return status != statusClientGone && slices.ContainsFunc(statuses, func(listed int) bool { return caddyhttp.StatusCodeMatches(status, listed) })
 }
 
 // isSafe tells the methods that can succeed with no password, so that reset_on ignores them.
@@ -48,19 +56,19 @@ func (w *watcher) isMetering() bool { return w.settlement != nil && w.settlement
 
 // settle closes the charge by what the response's head says, or has its body read for that.
 func (w *watcher) settle(status int) decision.Decision {
-	v := w.visit
-	z, hold := v.gate.zone, v.hold
+	v := w.check
+	z, hold := v.handler.zone, v.hold
 	if !z.Settles() {
 		hold.Close() // no zone can refuse the request any more
 		return decision.Decision{}
 	}
 
-	stated, refuser := w.Header().Get(z.CostHeader), w.exchange.refuser()
+	stated, refuser := w.Header().Get(z.CostHeader), w.state.refuser()
 	if refuser != nil && refuser.pastBackend && !v.pastBackend {
 		// The backend has done its work, so it is its answer that counts, and not the refusal.
-		status, stated = refuser.gate.backendAnswer(w.request, z.CostHeader)
+		status, stated = refuser.handler.backendAnswer(w.request, z.CostHeader)
 	}
-	cost, byStatus := z.readCost("cost_header", stated, hold.Cost()), z.Count == limiter.CountStatus
+	cost, byStatus := z.ReadCost("cost_header", stated, hold.Cost()), z.Count == limiter.CountStatus
 
 	switch counts := !byStatus || isListed(z.Statuses, status); {
 	case counts && refuser == nil && w.startMeter(status):
@@ -80,7 +88,7 @@ func (w *watcher) settle(status int) decision.Decision {
 
 // startMeter reports whether there is a body from an upstream to read the cost from.
 func (w *watcher) startMeter(status int) bool {
-	z := w.visit.gate.zone
+	z := w.check.handler.zone
 	if z.CostBody == nil || w.returned || status == statusClientGone || status == http.StatusSwitchingProtocols {
 		return false
 	}
@@ -93,7 +101,7 @@ func (w *watcher) startMeter(status int) bool {
 }
 
 func (w *watcher) settleByMeter(whole bool) decision.Decision {
-	s, hold := w.settlement, w.visit.hold
+	s, hold := w.settlement, w.check.hold
 	found := s.meter.Close()
 	s.meter = nil
 
@@ -103,10 +111,10 @@ func (w *watcher) settleByMeter(whole bool) decision.Decision {
 	case !found.Reported && s.isError:
 	default:
 		if !found.Reported && whole && !s.writeFailed {
-			w.visit.gate.zone.warnUnreported()
+			w.check.handler.zone.warnUnreported()
 		}
 		// An event stands for about one token, so leaving before the usage comes saves little.
 		cost = max(hold.Cost(), min(found.Usage+found.Events, algorithms.MaxUsage))
 	}
-	return hold.EndAt(cost, w.visit.gate.zone.Count == limiter.CountStatus)
+	return hold.EndAt(cost, w.check.handler.zone.Count == limiter.CountStatus)
 }

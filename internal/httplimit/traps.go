@@ -16,15 +16,15 @@ import (
 // This file words the mistakes that lie in where a zone stands among Caddy's routes.
 
 // WarnOfTraps logs them, once all routes have been provisioned.
-func (z *Zone) WarnOfTraps() {
-	runsSomewhere := slices.ContainsFunc(z.gates, func(g *Gate) bool { return g.place.Findings().Obstacle == nil })
+func (z *Group) WarnOfTraps() {
+	runsSomewhere := slices.ContainsFunc(z.handlers, func(h *Handler) bool { return h.place.Findings().Obstacle == nil })
 	hosts := map[string][]string{} // by warning, since a snippet makes the same mistake in every site
-	for _, g := range z.gates {
-		found := g.place.Findings()
+	for _, h := range z.handlers {
+		found := h.place.Findings()
 		var warnings []string
 		switch {
 		case found.Obstacle == nil:
-			warnings = g.traps(found)
+			warnings = h.traps(found)
 		case runsSomewhere && found.Obstacle.TakenBy == "static_response":
 			// A snippet for all sites is also in those that only redirect, where it has nothing to protect.
 		default:
@@ -35,7 +35,7 @@ func (z *Zone) WarnOfTraps() {
 		}
 	}
 	for _, warning := range slices.Sorted(maps.Keys(hosts)) {
-		z.logger.Warn(warning, zap.Strings("hosts", slices.Compact(hosts[warning])))
+		z.Logger.Warn(warning, zap.Strings("hosts", slices.Compact(hosts[warning])))
 	}
 }
 
@@ -56,14 +56,14 @@ func obstacleWarning(o *routeinfo.Obstacle) string {
 		"move sliding_ratelimit into the block that answers, or write the two in order inside one route { }", directive, requests)
 }
 
-func (g *Gate) traps(found *routeinfo.Findings) (warnings []string) {
+func (h *Handler) traps(found *routeinfo.Findings) (warnings []string) {
 	if found.AfterFailedLogin {
 		warnings = append(warnings, "the limiter runs only after a request has failed, so the right password still passes however many guesses came before; "+
 			"to guard a login, move sliding_ratelimit to the site's own routes and give it count status 401")
 	}
-	z := g.zone
+	z := h.zone
 	reads := map[string][]key.Placeholder{
-		"key": z.Key.Placeholders(), "plan": {z.PlanBy}, "rate_from": {z.RateFrom}, "mode": {z.ModeBy}, "cost": {g.options.CostBy},
+		"key": z.Key.Placeholders(), "plan": {z.PlanBy}, "rate_from": {z.RateFrom}, "mode": {z.ModeBy}, "cost": {h.options.CostBy},
 	}
 	for option, placeholders := range reads {
 		for _, p := range placeholders {
@@ -79,12 +79,4 @@ func (g *Gate) traps(found *routeinfo.Findings) (warnings []string) {
 		}
 	}
 	return warnings
-}
-
-// Places returns those of the zone's gates.
-func (z *Zone) Places() (places []*routeinfo.Place) {
-	for _, g := range z.gates {
-		places = append(places, g.place)
-	}
-	return places
 }

@@ -3,70 +3,43 @@ package httplimit
 import (
 	"net/http"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/reply"
 )
 
-// usageBody is what a client is told of itself. Durations are whole seconds, rounded up.
-type usageBody struct {
-	Zones []zoneUsage `json:"zones"`
-}
-
-type zoneUsage struct {
-	Zone      string        `json:"zone"`
-	Unlimited bool          `json:"unlimited"`
-	Banned    bool          `json:"banned"`
-	Windows   []windowUsage `json:"windows"`
-}
-
-type windowUsage struct {
-	Limit     int64  `json:"limit"`
-	Window    string `json:"window"`
-	Used      int64  `json:"used"`
-	Remaining int64  `json:"remaining"`
-	Reset     int64  `json:"reset"`
-}
-
-// ServeUsage answers a client with its own standing in the zones, and charges nothing.
-func ServeUsage(w http.ResponseWriter, r *http.Request, zones []*Zone) error {
-	forbidCaching(w.Header())
-	var body usageBody
-	for _, z := range zones {
-		usage, failure := z.usageOf(w, r)
-		if failure != nil {
-			why := refusal{reason: failure, status: failure.status}
-			if failure == unavailable {
-				why.retryAfter = 1
+// ServeUsage answers a client with its own standing in the groups' zones, and charges nothing.
+func ServeUsage(w http.ResponseWriter, r *http.Request, groups []*Group) error {
+	var usage reply.Usage
+	for _, g := range groups {
+		if failure := g.addUsage(&usage, w, r); failure != nil {
+			why := reply.Refusal{Reason: failure, Status: failure.Status()}
+			if failure == reply.Unavailable {
+				why.RetryAfter = 1
 			}
-			why.setRetryAfter(w)
-			return why.writeJSON(w)
+			why.SetFields(w.Header())
+			return why.Write(w, r, reply.JSON)
 		}
-		body.Zones = append(body.Zones, usage)
 	}
-	return writeJSON(w, http.StatusOK, "application/json", &body)
+	return usage.Write(w)
 }
 
-// usageOf does not fall back on this node's count, which a customer would take for the whole.
-func (z *Zone) usageOf(w http.ResponseWriter, r *http.Request) (usage zoneUsage, failure *reason) {
-	usage = zoneUsage{Zone: z.Name, Unlimited: true, Windows: []windowUsage{}}
-	defer z.needs.release(r)
-	c, counted := z.identify(w, r, z.needs)
+// addUsage does not fall back on this node's count, which a customer would take for the whole.
+func (g *Group) addUsage(usage *reply.Usage, w http.ResponseWriter, r *http.Request) (failure *reply.Reason) {
+	defer g.needs.release(r)
+	c, counted := g.identify(w, r, g.needs)
 	switch {
 	case !counted:
-		return usage, nil
+		usage.Add(g.Name, decision.Decision{Outcome: decision.Unlimited}, false)
+		return nil
 	case c.problem != 0:
-		return usage, bodyReasons[c.problem]
+		return reply.ReasonFor(c.problem)
 	case c.keyless:
-		return usage, keyless
+		return reply.Keyless
 	}
-	d, err := z.Limiter.Standing(c.request())
+	d, err := g.Limiter.Standing(c.request())
 	if err != nil {
-		return usage, unavailable
+		return reply.Unavailable
 	}
-	usage.Unlimited, usage.Banned = d.Rates() == 0, d.Banned() && !c.observing
-	for i := range d.Rates() {
-		w, s := d.Limits.Rate(i), d.Status(i)
-		usage.Windows = append(usage.Windows, windowUsage{w.Limit, rate.FormatSize(w.Size), s.Used, s.Remaining, headers.Seconds(s.Reset)})
-	}
-	return usage, nil
+	usage.Add(g.Name, d, d.Banned() && !c.observing)
+	return nil
 }

@@ -10,14 +10,10 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/body"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/reply"
 )
 
 const bodyVar = moduleName + ".body"
-
-// values gives a request's placeholders. A caddy.Replacer does, for all but the fields of its body.
-type values interface {
-	GetString(placeholder string) (value string, known bool)
-}
 
 // bodyNeeds are what one handler reads from bodies.
 type bodyNeeds struct {
@@ -31,17 +27,17 @@ type bodyNeeds struct {
 
 // bodyNeeds trusts a body's type in front of an LLM's API. That takes no URL-encoded
 // forms, and its prompts may hold any text, such as a link with &model= in it.
-func (z *Zone) bodyNeeds(o Options) bodyNeeds {
+func (z *Group) bodyNeeds(o Options) bodyNeeds {
 	n := bodyNeeds{fields: z.BodyFields(o.CostBy), inKey: len(key.BodyFields(z.Key.Placeholders()...)), most: o.MaxBody}
 	for _, field := range n.fields {
-		field.TrustsType = o.Response == RespondOpenAI || z.CostBody.IsLLM()
+		field.TrustsType = o.Response == reply.OpenAI || z.CostBody.IsLLM()
 	}
 	return n
 }
 
-func (g *Gate) needsOf(r *http.Request) bodyNeeds {
-	n := g.needs
-	n.tooLate = len(n.fields) > 0 && (isInErrorRoute(r) || g.isPastBackend(r))
+func (h *Handler) needsOf(r *http.Request) bodyNeeds {
+	n := h.needs
+	n.tooLate = len(n.fields) > 0 && (isInErrorRoute(r) || h.isPastBackend(r))
 	return n
 }
 
@@ -65,7 +61,7 @@ func (n bodyNeeds) release(r *http.Request) {
 }
 
 // valuesOf reads the body if it has to. A zone that only observes cuts no client off.
-func (n bodyNeeds) valuesOf(w http.ResponseWriter, r *http.Request, observing bool) (values, body.Problem) {
+func (n bodyNeeds) valuesOf(w http.ResponseWriter, r *http.Request, observing bool) (key.Values, body.Problem) {
 	if len(n.fields) == 0 {
 		return replacerOf(r), 0
 	}

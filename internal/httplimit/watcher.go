@@ -27,9 +27,9 @@ func statusOf(err error) int {
 // watcher calls headersLeaving in whichever way a response begins.
 type watcher struct {
 	caddyhttp.ResponseWriterWrapper
-	exchange *exchange
-	visit    *visit
-	request  *http.Request
+	state   *requestState
+	check   *zoneCheck
+	request *http.Request
 
 	settlement *settlement // nil unless the zone settles
 	returned   bool        // the handlers behind the zone have

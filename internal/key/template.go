@@ -72,10 +72,13 @@ type Request struct {
 	ClientIP netip.Addr // from ParseAddress
 
 	// Values gives the placeholders that are not addresses, headers, query
-	// parameters or cookies. A caddy.Replacer does.
-	Values interface {
-		GetString(placeholder string) (value string, known bool)
-	}
+	// parameters or cookies.
+	Values Values
+}
+
+// Values gives a request's placeholders. A caddy.Replacer does, for all but the fields of its body.
+type Values interface {
+	GetString(placeholder string) (value string, known bool)
 }
 
 // Outcome says whether a request has a key.

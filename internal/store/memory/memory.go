@@ -7,7 +7,6 @@ package memory
 import (
 	"hash/maphash"
 	"sync/atomic"
-	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
@@ -36,13 +35,6 @@ type Stats struct {
 // milliseconds. Its owner calls Sweep or SweepUntil to free idle keys.
 func NewTable(clock func() int64) *Table {
 	return &Table{seed: maphash.MakeSeed(), clock: clock}
-}
-
-var started = time.Now()
-
-// Clock tells Unix milliseconds, and does not follow steps of the system clock.
-func Clock() int64 {
-	return (started.UnixNano() + int64(time.Since(started))) / int64(time.Millisecond)
 }
 
 // Stats returns the table's present size and its evictions so far.

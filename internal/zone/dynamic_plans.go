@@ -1,4 +1,4 @@
-package httplimit
+package zone
 
 import (
 	"fmt"
@@ -22,14 +22,14 @@ const (
 	// maxRatesText has room for the most rates with the longest numbers.
 	maxRatesText = 256
 
-	// maxLateSizes bounds the window sizes that the config does not have. Each takes room in every key that meets it.
-	maxLateSizes = 32
+	// maxDynamicSizes bounds the window sizes that the config does not have. Each takes room in every key that meets it.
+	maxDynamicSizes = 32
 
-	// maxLatePlans are kept at hand. Others are only slower.
-	maxLatePlans = 10_000
+	// maxDynamicPlans are kept at hand. Others are only slower.
+	maxDynamicPlans = 10_000
 )
 
-type latePlans struct {
+type dynamicPlans struct {
 	byText  planCache[string]
 	byRates planCache[[store.MaxWindows]algorithms.Window]
 
@@ -44,21 +44,21 @@ type planCache[K comparable] struct {
 	added atomic.Int64
 }
 
-func (c *planCache[K]) get(key K) (p *plan, found bool) {
+func (c *planCache[K]) get(key K) (p *Plan, found bool) {
 	value, found := c.plans.Load(key)
-	p, _ = value.(*plan)
+	p, _ = value.(*Plan)
 	return p, found
 }
 
-func (c *planCache[K]) add(key K, p *plan) {
-	if c.added.Add(1)%maxLatePlans == 0 {
+func (c *planCache[K]) add(key K, p *Plan) {
+	if c.added.Add(1)%maxDynamicPlans == 0 {
 		c.plans.Clear()
 	}
 	c.plans.Store(key, p)
 }
 
 // statedPlan returns the plan that a value of rate_from states, if it can be used.
-func (z *Zone) statedPlan(text string) (p *plan, stated bool) {
+func (z *Zone) statedPlan(text string) (p *Plan, stated bool) {
 	text = strings.TrimSpace(text)
 	switch {
 	case text == "":
@@ -66,39 +66,39 @@ func (z *Zone) statedPlan(text string) (p *plan, stated bool) {
 	case strings.EqualFold(text, "unlimited"):
 		return nil, true
 	}
-	if p, found := z.late.byText.get(text); found {
+	if p, found := z.dynamic.byText.get(text); found {
 		return p, true
 	}
 	rates, err := z.ReadRates(text)
 	if err == nil {
-		err = z.late.admitSizes(rates)
+		err = z.dynamic.admitSizes(rates)
 	}
 	if err != nil {
 		z.warnOfValue(err)
 		return nil, false
 	}
 	p = z.newPlan(rates)
-	z.late.byText.add(strings.Clone(text), p)
+	z.dynamic.byText.add(strings.Clone(text), p)
 	return p, true
 }
 
-// grantedPlan returns the plan that has the rates of limits.
-func (z *Zone) grantedPlan(limits *store.Limits) *plan {
+// GrantedPlan returns the plan that has the rates of limits.
+func (z *Zone) GrantedPlan(limits *store.Limits) *Plan {
 	var rates [store.MaxWindows]algorithms.Window
 	for i := range limits.Rates() {
 		rates[i] = limits.Rate(i)
 	}
-	p, found := z.late.byRates.get(rates)
+	p, found := z.dynamic.byRates.get(rates)
 	if !found {
 		p = z.newPlan(limits.AllRates())
-		z.late.byRates.add(rates, p)
+		z.dynamic.byRates.add(rates, p)
 	}
 	return p
 }
 
 func (z *Zone) warnOfValue(err error) {
 	if z.badRates.isDue(z.clock()) {
-		z.logger.Warn("a value of rate_from cannot be used, so the plan's or the zone's own rates apply", zap.String("error", printable.Text(err.Error())))
+		z.Logger.Warn("a value of rate_from cannot be used, so the plan's or the zone's own rates apply", zap.String("error", printable.Text(err.Error())))
 	}
 }
 
@@ -115,7 +115,7 @@ func (z *Zone) ReadRates(text string) ([]algorithms.Window, error) {
 }
 
 // admitSizes takes on all the new sizes among the rates, or none.
-func (l *latePlans) admitSizes(rates []algorithms.Window) error {
+func (l *dynamicPlans) admitSizes(rates []algorithms.Window) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	sizes := slices.Clip(l.sizes)
@@ -124,8 +124,8 @@ func (l *latePlans) admitSizes(rates []algorithms.Window) error {
 		if configured || calendar.IsSize(w.Size) || w.Size == store.Concurrent || slices.Contains(sizes, w.Size) {
 			continue
 		}
-		if len(sizes) == maxLateSizes {
-			return fmt.Errorf("the window of %s is one too many, as the zone has met %d sizes that its config lacks; keep to fewer, and reload", rate.Format(w), maxLateSizes)
+		if len(sizes) == maxDynamicSizes {
+			return fmt.Errorf("the window of %s is one too many, as the zone has met %d sizes that its config lacks; keep to fewer, and reload", rate.Format(w), maxDynamicSizes)
 		}
 		sizes = append(sizes, w.Size)
 	}

@@ -1,4 +1,4 @@
-package httplimit
+package reply
 
 import (
 	"encoding/json"
@@ -34,7 +34,7 @@ type openAIBody struct {
 	} `json:"error"`
 }
 
-func writeJSON[Body jsonBody | problemBody | openAIBody | usageBody](w http.ResponseWriter, status int, contentType string, body *Body) error {
+func writeJSON[Body jsonBody | problemBody | openAIBody | Usage](w http.ResponseWriter, status int, contentType string, body *Body) error {
 	text, err := json.Marshal(body)
 	if err != nil {
 		return err
@@ -49,29 +49,29 @@ func writeBody(w http.ResponseWriter, status int, contentType string, body []byt
 	_, _ = w.Write(body) // a client that has left is not an error
 }
 
-func (why refusal) writeJSON(w http.ResponseWriter) error {
-	return writeJSON(w, why.status, "application/json", &jsonBody{why.code, why.message(), why.retryAfter})
+func (why Refusal) writeJSON(w http.ResponseWriter) error {
+	return writeJSON(w, why.Status, "application/json", &jsonBody{why.code, why.Message(), why.RetryAfter})
 }
 
-func (why refusal) writeProblem(w http.ResponseWriter, policies []string) error {
-	return writeJSON(w, why.status, "application/problem+json", &problemBody{why.problemType, why.title, why.status, policies, why.message(), why.retryAfter})
+func (why Refusal) writeProblem(w http.ResponseWriter) error {
+	return writeJSON(w, why.Status, "application/problem+json", &problemBody{why.problemType, why.title, why.Status, why.Violated, why.Message(), why.RetryAfter})
 }
 
 // longestRetry is in seconds. Some of OpenAI's clients would sleep through any wait, in silence.
 const longestRetry = 60
 
-func (why refusal) writeOpenAI(w http.ResponseWriter) error {
+func (why Refusal) writeOpenAI(w http.ResponseWriter) error {
 	var body openAIBody
 	e := &body.Error
-	e.Message, e.Type, e.Code = why.message(), "invalid_request_error", why.code
-	switch why.reason {
-	case overLimit:
+	e.Message, e.Type, e.Code = why.Message(), "invalid_request_error", why.code
+	switch why.Reason {
+	case OverLimit:
 		e.Message, e.Type, e.Code = "Rate limit reached. "+e.Message, "rate_limit_error", "rate_limit_exceeded"
-		w.Header().Set("X-Should-Retry", strconv.FormatBool(why.retryAfter > 0 && why.retryAfter <= longestRetry))
-	case unavailable:
+		w.Header().Set("X-Should-Retry", strconv.FormatBool(why.RetryAfter > 0 && why.RetryAfter <= longestRetry))
+	case Unavailable:
 		e.Type = "server_error"
 	}
-	return writeJSON(w, why.status, "application/json", &body)
+	return writeJSON(w, why.Status, "application/json", &body)
 }
 
 func isGRPC(r *http.Request) bool {
@@ -86,19 +86,19 @@ const (
 )
 
 // writeGRPC sends a response that is only its trailers, which come as headers under a 200.
-func (why refusal) writeGRPC(w http.ResponseWriter, r *http.Request) {
+func (why Refusal) writeGRPC(w http.ResponseWriter, r *http.Request) {
 	code, pushback := grpcInvalidArgument, "-1" // which forbids a retry
-	switch why.reason {
-	case overLimit:
+	switch why.Reason {
+	case OverLimit:
 		code = grpcResourceExhausted
-	case unavailable:
+	case Unavailable:
 		code = grpcUnavailable
 	}
-	if why.retryAfter > 0 {
-		pushback = strconv.FormatInt(1000*int64(why.retryAfter), 10)
+	if why.RetryAfter > 0 {
+		pushback = strconv.FormatInt(1000*int64(why.RetryAfter), 10)
 	}
 	w.Header().Set("Grpc-Status", code)
-	w.Header().Set("Grpc-Message", why.message())
+	w.Header().Set("Grpc-Message", why.Message())
 	w.Header().Set("Grpc-Retry-Pushback-Ms", pushback)
 	w.Header().Set("Content-Type", "application/grpc")
 	if strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc-web") {

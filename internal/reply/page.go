@@ -1,4 +1,4 @@
-package httplimit
+package reply
 
 import (
 	_ "embed"
@@ -12,18 +12,18 @@ import (
 //go:embed page.html
 var page string
 
-func (why refusal) writePage(w http.ResponseWriter) error {
+func (why Refusal) writePage(w http.ResponseWriter) error {
 	title, advice := "This request cannot be served", html.EscapeString(why.noRetry)+"."
-	switch why.reason {
-	case overLimit:
+	switch why.Reason {
+	case OverLimit:
 		title = "Too many requests"
-	case unavailable:
+	case Unavailable:
 		title = "Temporarily unavailable"
 	}
-	if why.retryAfter > 0 {
-		advice = "Please try again in " + waitInWords(int(why.retryAfter)) + "."
+	if why.RetryAfter > 0 {
+		advice = "Please try again in " + waitInWords(int(why.RetryAfter)) + "."
 	}
-	writeBody(w, why.status, "text/html; charset=utf-8", []byte(strings.ReplaceAll(strings.Replace(page, "$advice", advice, 1), "$title", title)))
+	writeBody(w, why.Status, "text/html; charset=utf-8", []byte(strings.ReplaceAll(strings.Replace(page, "$advice", advice, 1), "$title", title)))
 	return nil
 }
 

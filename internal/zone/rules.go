@@ -1,4 +1,4 @@
-package httplimit
+package zone
 
 import (
 	"fmt"
@@ -9,7 +9,6 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/body"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/meter"
@@ -17,7 +16,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// Rules are the checked config that all gates of a zone have in common.
+// Rules are the checked config that all handlers of a zone have in common.
 type Rules struct {
 	Algorithm  algorithms.Algorithm
 	MaxEntries int64
@@ -103,15 +102,4 @@ func (r *Rules) ModeText() string {
 		return "observe"
 	}
 	return "enforce"
-}
-
-// Options are the checked config in which the gates of one zone may differ.
-type Options struct {
-	Cost     int64
-	CostBy   key.Placeholder
-	MaxBody  int64
-	Styles   headers.Styles
-	Response Response
-	Status   int
-	Jitter   float64
 }

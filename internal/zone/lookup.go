@@ -1,38 +1,37 @@
-package httplimit
+package zone
 
 import (
 	"strings"
 	"sync"
 	"sync/atomic"
 
-	"go.uber.org/zap"
-
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 )
 
-// lookup reads the placeholder of cost, plan, rate_from or mode, and warns of its pitfalls.
-type lookup struct {
+// Lookup reads the placeholder of cost, plan, rate_from or mode, and warns of its pitfalls.
+type Lookup struct {
 	placeholder key.Placeholder
 	warnUnknown func()
 }
 
-// newLookup returns nil if there is no placeholder.
-func newLookup(option string, p key.Placeholder, logger *zap.Logger) *lookup {
+// NewLookup returns nil if there is no placeholder.
+func (z *Zone) NewLookup(option string, p key.Placeholder) *Lookup {
 	reads := option + " reads " + p.String()
 	switch {
 	case p == "":
 		return nil
 	case p.Misspelling() != "":
-		logger.Warn(reads + ", " + p.Misspelling())
+		z.Logger.Warn(reads + ", " + p.Misspelling())
 	case strings.HasPrefix(string(p), "http.response."):
-		logger.Warn(reads + " before there is a response; for a cost that the response states, use cost_header")
+		z.Logger.Warn(reads + " before there is a response; for a cost that the response states, use cost_header")
 	}
-	return &lookup{p, sync.OnceFunc(func() {
-		logger.Warn(reads + ", which is unknown when the limiter runs; if authentication sets it, put that and then sliding_ratelimit inside route { }")
+	return &Lookup{p, sync.OnceFunc(func() {
+		z.Logger.Warn(reads + ", which is unknown when the limiter runs; if authentication sets it, put that and then sliding_ratelimit inside route { }")
 	})}
 }
 
-func (l *lookup) value(from values) string {
+// Value returns the placeholder's value for a request.
+func (l *Lookup) Value(from key.Values) string {
 	value, known := from.GetString(string(l.placeholder))
 	if !known {
 		l.warnUnknown()

@@ -1,20 +1,15 @@
-// Package httplimit holds requests to a zone's limits. serve.go has the way of a request.
-package httplimit
+// Package zone joins one config's rules for a set of keys to their counts. Handlers and
+// the admin API both work through it.
+package zone
 
 import (
-	"net/http"
 	"net/netip"
-	"slices"
-	"sync"
 
-	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
@@ -28,24 +23,18 @@ type Zone struct {
 	Store    string // a description without secrets
 	Limiter  *limiter.Limiter
 	Reporter *telemetry.Reporter
+	Logger   *zap.Logger
 
-	logger                     *zap.Logger
 	table                      *memory.Table
-	planOf, ratesOf, modeOf    *lookup
-	ownPlan                    *plan
-	byValue                    map[string]*plan  // nil means unlimited
-	byRange                    key.Ranges[*plan] // those of byValue that name addresses
+	planOf, ratesOf, modeOf    *Lookup
+	ownPlan                    *Plan
+	byValue                    map[string]*Plan  // nil means unlimited
+	byRange                    key.Ranges[*Plan] // the plans of byValue that name addresses
+	dynamic                    dynamicPlans
 	exempt                     key.Ranges[struct{}]
-	needs                      bodyNeeds // of its usage handlers
-	warnCompressed             func()
-	warnUnreported             func()
 	badRates, badCosts         occasional
-	late                       latePlans
 	clock                      func() int64
 	stopProbing, saveOverrides func()
-
-	gates      []*Gate
-	refundable func() bool // whether another zone can follow any of them
 }
 
 // Resources are what a zone uses, and does not own.
@@ -64,13 +53,14 @@ type Resources struct {
 	SaveOverrides func()
 }
 
-// NewZone returns a zone, and logs what is legal in its rules but probably not meant.
+// New returns a zone, and logs what is legal in its rules but probably not meant.
 // Close it when the config is unloaded.
-func NewZone(name string, rules *Rules, r Resources) *Zone {
-	z := &Zone{Rules: rules, Name: name, Store: r.Store, logger: r.Output.Logger.With(zap.String("zone", name)), table: r.State.Table, clock: r.Clock}
-	z.saveOverrides = r.SaveOverrides
+func New(name string, rules *Rules, r Resources) *Zone {
+	z := &Zone{
+		Rules: rules, Name: name, Store: r.Store, Logger: r.Output.Logger.With(zap.String("zone", name)),
+		table: r.State.Table, clock: r.Clock, saveOverrides: r.SaveOverrides,
+	}
 	z.Limiter = limiter.New(z.Policy, r.State, r.Shared, r.Overrides, r.History)
-	z.refundable = sync.OnceValue(func() bool { return slices.ContainsFunc(z.Places(), (*routeinfo.Place).Followed) })
 	gauges := telemetry.Gauges{Memory: z.MemoryStats, Leases: z.Lease, Running: z.Limiter.Running, Slots: z.HasSlots() || z.RateFrom != ""}
 	if z.Queues() {
 		gauges.Waiting = z.Limiter.Waiting
@@ -83,19 +73,12 @@ func NewZone(name string, rules *Rules, r Resources) *Zone {
 	for _, prefix := range z.Exempt {
 		z.exempt.Insert(prefix, struct{}{})
 	}
-	z.warnCompressed = sync.OnceFunc(func() {
-		z.logger.Warn("cost_body cannot read a compressed reply, which costs what was reserved; let the upstream see the request's Accept-Encoding: identity")
-	})
-	z.warnUnreported = sync.OnceFunc(func() {
-		z.logger.Warn("a whole reply had none of cost_body's fields, so it cost its reservation or its events; check the fields, and have the upstream report usage")
-	})
 
-	z.Key.Warn = func(message string) { z.logger.Warn(message) }
+	z.Key.Warn = func(message string) { z.Logger.Warn(message) }
 	for _, warning := range z.warnings() {
-		z.logger.Warn(warning)
+		z.Logger.Warn(warning)
 	}
-	z.planOf, z.modeOf = newLookup("plan", z.PlanBy, z.logger), newLookup("mode", z.ModeBy, z.logger)
-	z.ratesOf = newLookup("rate_from", z.RateFrom, z.logger)
+	z.planOf, z.modeOf, z.ratesOf = z.NewLookup("plan", z.PlanBy), z.NewLookup("mode", z.ModeBy), z.NewLookup("rate_from", z.RateFrom)
 	return z
 }
 
@@ -121,32 +104,28 @@ func (z *Zone) keyspace() shared.Keyspace {
 	return shared.Keyspace{Zone: z.Name, Algorithm: z.Algorithm}
 }
 
+// IsShared reports whether the zone counts in a shared store.
+func (z *Zone) IsShared() bool { return z.Limiter.Shared != nil }
+
 // StoreUp reports whether the zone's own store decides, and not on_error.
 func (z *Zone) StoreUp() bool { return z.Limiter.Shared == nil || z.Limiter.Shared.Up(z.keyspace()) }
 
 // MemoryStats describes what this node holds of the zone.
 func (z *Zone) MemoryStats() memory.Stats { return z.table.Stats() }
 
-func (z *Zone) observes(repl *caddy.Replacer) bool {
-	return z.Observe || z.modeOf != nil && z.modeOf.value(repl) == "observe"
+// Observes reports whether a request is only to be observed.
+func (z *Zone) Observes(from key.Values) bool {
+	return z.Observe || z.modeOf != nil && z.modeOf.Value(from) == "observe"
 }
 
-// exempts does not trust the address of early data, which can be spoofed.
-func (z *Zone) exempts(r *http.Request, client netip.Addr) bool {
-	if len(z.Exempt) == 0 {
-		return false
-	}
+// Exempts reports whether a client passes uncounted.
+func (z *Zone) Exempts(client netip.Addr) bool {
 	_, listed := z.exempt.Of(client)
-	return listed && (r.TLS == nil || r.TLS.HandshakeComplete)
-}
-
-// ExemptsAll reports whether every client in a range passes uncounted.
-func (z *Zone) ExemptsAll(clients netip.Prefix) bool {
-	_, listed := z.exempt.LookupPrefix(clients)
 	return listed
 }
 
-// isListed reports whether count status or reset_on has a status. The client's leaving is none.
-func isListed(statuses []int, status int) bool {
-	return status != statusClientGone && slices.ContainsFunc(statuses, func(listed int) bool { return caddyhttp.StatusCodeMatches(status, listed) })
+// ExemptsAll reports whether every client in a range does.
+func (z *Zone) ExemptsAll(clients netip.Prefix) bool {
+	_, listed := z.exempt.LookupPrefix(clients)
+	return listed
 }

@@ -7,29 +7,30 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
-// visit is one request's passage through one zone.
-type visit struct {
-	gate *Gate
-	plan *plan
-	key  store.Key
-	cost int64
+// zoneCheck is one zone's check of one request.
+type zoneCheck struct {
+	handler *Handler
+	plan    *zone.Plan
+	key     store.Key
+	cost    int64
 
 	decision   decision.Decision
 	hold       *limiter.Hold // nil if it has no slot, and its charge can never change
-	next       *visit
+	next       *zoneCheck
 	retryAfter int32 // seconds, as sent; 0 for none
 	problem    body.Problem
 
 	observing   bool
 	pastBackend bool // it was decided in the routes of a response
 	answered    bool // the handlers behind the zone have begun a response, or returned
-	replaced    bool // a later visit to the zone speaks for both
+	replaced    bool // a later check by the zone speaks for both
 	redirected  bool
 }
 
-func (v *visit) verdict() telemetry.Verdict {
+func (v *zoneCheck) verdict() telemetry.Verdict {
 	switch {
 	case v.decision.Passes():
 		return telemetry.Allowed
@@ -39,28 +40,28 @@ func (v *visit) verdict() telemetry.Verdict {
 	return telemetry.Refused
 }
 
-// styles returns the headers that the visit sends.
-func (v *visit) styles() headers.Styles {
+// styles returns the headers that the check sends.
+func (v *zoneCheck) styles() headers.Styles {
 	if v.observing || v.decision.Rates() == 0 {
 		return 0
 	}
 	if v.redirected {
-		return v.gate.options.Styles &^ headers.Draft12
+		return v.handler.options.Styles &^ headers.Draft12
 	}
-	return v.gate.options.Styles
+	return v.handler.options.Styles
 }
 
 // needsWatching reports whether anything is to be done when the headers leave: a charge
 // that others see as open is to be closed, a single-valued field kept from an upstream's,
 // a field kept off a redirect, or the length of a response noted that holds a slot.
-func (v *visit) needsWatching() bool {
-	return v.hold != nil && (v.gate.zone.Settles() || v.hold.Unconfirmed()) || v.styles()&^headers.Draft10 != 0 || v.hasSlot()
+func (v *zoneCheck) needsWatching() bool {
+	return v.hold != nil && (v.handler.zone.Settles() || v.hold.Unconfirmed()) || v.styles()&^headers.Draft10 != 0 || v.hasSlot()
 }
 
-func (v *visit) hasSlot() bool { return v.hold != nil && v.hold.HasSlot() }
+func (v *zoneCheck) hasSlot() bool { return v.hold != nil && v.hold.HasSlot() }
 
 // update takes the decision that a correction gave, and reports whether there is one.
-func (v *visit) update(d decision.Decision) bool {
+func (v *zoneCheck) update(d decision.Decision) bool {
 	if d.Outcome == decision.Undecided {
 		return false
 	}
@@ -69,41 +70,41 @@ func (v *visit) update(d decision.Decision) bool {
 	return true
 }
 
-func (v *visit) reportBan(c *client) {
-	if z := v.gate.zone; v.decision.BanBegan {
+func (v *zoneCheck) reportBan(c *client) {
+	if z := v.handler.zone; v.decision.BanBegan {
 		z.Limiter.KeepAddress(v.key, c.key.Address(), v.decision)
 		z.Reporter.Banned(v.observing, v.decision, &c.key, c.address)
 	}
 }
 
 // policy describes the rates of the decision, which under a grant are not the plan's.
-func (v *visit) policy() *headers.Policy {
-	if limits := v.decision.Limits; limits != nil && limits != v.plan.limits && !limits.SameRates(v.plan.limits) {
-		return v.gate.zone.grantedPlan(limits).policy
+func (v *zoneCheck) policy() *headers.Policy {
+	if limits := v.decision.Limits; limits != nil && limits != v.plan.Limits && !limits.SameRates(v.plan.Limits) {
+		return v.handler.zone.GrantedPlan(limits).Policy
 	}
-	return v.plan.policy
+	return v.plan.Policy
 }
 
-// isFinalFor reports whether v's charge stays whatever a later visit decides, because
+// isFinalFor reports whether v's charge stays whatever a later check decides, because
 // the request has reached its backend in between.
-func (v *visit) isFinalFor(later *visit) bool {
+func (v *zoneCheck) isFinalFor(later *zoneCheck) bool {
 	return v.answered || later.pastBackend && !v.pastBackend
 }
 
-// covers reports whether a later visit to the same zone and key has nothing to add.
-func (v *visit) covers(later *visit) bool {
+// covers reports whether a later check by the same zone and key has nothing to add.
+func (v *zoneCheck) covers(later *zoneCheck) bool {
 	switch {
 	case v.answered:
 		return true
 	case v.isFinalFor(later):
-		return later.cost <= v.cost || v.gate.zone.LateCosts
+		return later.cost <= v.cost || v.handler.zone.LateCosts
 	}
-	return later.cost <= v.cost && later.plan.limits.Equal(v.plan.limits) && later.observing == v.observing
+	return later.cost <= v.cost && later.plan.Limits.Equal(v.plan.Limits) && later.observing == v.observing
 }
 
-// makeWayFor gives the charge and any slot back, so that a later visit can take the whole. A
+// makeWayFor gives the charge and any slot back, so that a later check can take the whole. A
 // final charge stays, and it returns how much of the whole such charges have paid.
-func (v *visit) makeWayFor(later *visit) (paid int64) {
+func (v *zoneCheck) makeWayFor(later *zoneCheck) (paid int64) {
 	v.replaced = true
 	switch {
 	case v.isFinalFor(later) && v.decision.Outcome == decision.Allowed:
@@ -115,8 +116,8 @@ func (v *visit) makeWayFor(later *visit) (paid int64) {
 	return 0
 }
 
-// rank orders visits by how much they say about what became of the request.
-func (v *visit) rank() int {
+// rank orders checks by how much they say about what became of the request.
+func (v *zoneCheck) rank() int {
 	switch verdict := v.verdict(); {
 	case verdict == telemetry.Refused:
 		return 3
@@ -128,7 +129,7 @@ func (v *visit) rank() int {
 	return 0
 }
 
-func (v *visit) tighterThan(other *visit) bool {
+func (v *zoneCheck) tighterThan(other *zoneCheck) bool {
 	if v.decision.Rates() == 0 || other.decision.Rates() == 0 {
 		return v.decision.Rates() > 0
 	}

@@ -1,4 +1,4 @@
-package httplimit
+package zone
 
 import (
 	"fmt"
@@ -12,15 +12,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 )
 
-func (g *Gate) cost(from values) int64 {
-	if g.costOf == nil {
-		return g.options.Cost
-	}
-	return g.zone.readCost("cost", g.costOf.value(from), 1)
-}
-
-// readCost returns fallback for a value that is missing, or with a warning for one that cannot be read.
-func (z *Zone) readCost(option, text string, fallback int64) int64 {
+// ReadCost returns fallback for a value that is missing, or with a warning for one that cannot be read.
+func (z *Zone) ReadCost(option, text string, fallback int64) int64 {
 	text = strings.TrimSpace(text)
 	if text == "" {
 		return fallback
@@ -30,7 +23,7 @@ func (z *Zone) readCost(option, text string, fallback int64) int64 {
 		return cost
 	}
 	if z.badCosts.isDue(z.clock()) {
-		z.logger.Warn("a value of "+option+" is not a whole number, so it is ignored", zap.String("value", fmt.Sprintf("%.32q", text)), zap.Int64("charged", fallback))
+		z.Logger.Warn("a value of "+option+" is not a whole number, so it is ignored", zap.String("value", fmt.Sprintf("%.32q", text)), zap.Int64("charged", fallback))
 	}
 	return fallback
 }
