@@ -1,85 +1,114 @@
 package ledger
 
 import (
-	"encoding/binary"
 	"slices"
+	"unsafe"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// InFlightList are one key's marks, in the order of their expiry. Every store keeps them as
-// these bytes, and lua/marks.lua writes them too. A mark is little-endian integers:
-//
-//	version 1, slot 1, ID 8, generation 4, amount 6, time 6, end of its life 6
-type InFlightList []byte
-
-const (
-	marksVersion = 1
-
-	slotAt, idAt, generationAt, amountAt, timeAt, endAt = 1, 2, 10, 14, 20, 26
-	markBytes                                           = 32
-)
-
-// AppendInFlight appends a mark whose life has the given end.
-func AppendInFlight(buf []byte, m store.InFlight, end int64) []byte {
-	var slot byte
-	if m.Slot {
-		slot = 1
-	}
-	buf = binary.LittleEndian.AppendUint64(append(buf, marksVersion, slot), m.ID)
-	buf = binary.LittleEndian.AppendUint32(buf, m.Generation)
-	for _, n := range [...]int64{m.Amount, m.Time, end} {
-		buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint32(buf, uint32(n)), uint16(n>>32))
-	}
-	return buf
+// InFlightList is one key's in-flight records. Adding or removing a record takes the same
+// time however many there are. The zero value has none. It is not safe for concurrent use.
+type InFlightList struct {
+	records  []expiring     // in no order
+	index    map[uint64]int // by ID, once there are too many to search
+	slots    int64
+	firstEnd int64 // no record expires before this
 }
 
-func (ms InFlightList) number(at int) int64 {
-	return int64(binary.LittleEndian.Uint32(ms[at:])) | int64(binary.LittleEndian.Uint16(ms[at+4:]))<<32
+type expiring struct {
+	store.InFlight
+	end int64
 }
 
-// DecodeInFlight checks stored bytes.
-func DecodeInFlight(data []byte) (InFlightList, error) {
-	for mark := range slices.Chunk(data, markBytes) {
-		if len(mark) != markBytes || mark[0] != marksVersion {
-			return nil, ErrCorrupt
+// longestSearch records are searched through sooner than an index is kept.
+const longestSearch = 32
+
+// Len returns how many records there are.
+func (l *InFlightList) Len() int { return len(l.records) }
+
+// HeapBytes returns about how much memory the list holds outside itself.
+func (l *InFlightList) HeapBytes() int64 {
+	const indexEntryBytes = 40
+	return int64(cap(l.records))*int64(unsafe.Sizeof(expiring{})) + int64(len(l.index))*indexEntryBytes
+}
+
+func (l *InFlightList) add(r expiring) {
+	if len(l.records) == 0 || r.end < l.firstEnd {
+		l.firstEnd = r.end
+	}
+	if r.Slot {
+		l.slots++
+	}
+	if l.index != nil {
+		l.index[r.ID] = len(l.records)
+	}
+	l.records = append(l.records, r)
+}
+
+func (l *InFlightList) find(id uint64) (i int, found bool) {
+	if l.index == nil && len(l.records) <= longestSearch {
+		i = slices.IndexFunc(l.records, func(r expiring) bool { return r.ID == id })
+		return i, i >= 0
+	}
+	if l.index == nil {
+		l.index = make(map[uint64]int, len(l.records))
+		for i, r := range l.records {
+			l.index[r.ID] = i
 		}
 	}
-	return data, nil
+	i, found = l.index[id]
+	return i, found
 }
 
-// running returns how many slots are held.
-func (ms InFlightList) running(clock int64) (slots int64) {
-	for at := 0; at < len(ms); at += markBytes {
-		if ms.number(at+endAt) > clock {
-			slots += int64(ms[at+slotAt])
+func (l *InFlightList) remove(id uint64) {
+	i, found := l.find(id)
+	if !found {
+		return
+	}
+	if l.records[i].Slot {
+		l.slots--
+	}
+	last := len(l.records) - 1
+	if l.index != nil {
+		l.index[l.records[last].ID] = i
+		delete(l.index, id)
+	}
+	l.records[i], l.records = l.records[last], l.records[:last]
+}
+
+func (l *InFlightList) expire(clock int64) {
+	if clock < l.firstEnd {
+		return
+	}
+	all := l.records
+	*l = InFlightList{records: all[:0]}
+	for _, r := range all {
+		if r.end > clock {
+			l.add(r)
 		}
 	}
-	return slots
 }
 
-func (ms InFlightList) lackSlotFor(op *store.Op, clock int64) bool {
-	return op.ClaimsSlot() && ms.running(clock) >= op.Limits.Slots
+func (l *InFlightList) lacksSlotFor(op *store.Op) bool {
+	return op.ClaimsSlot() && l.slots >= op.Limits.Slots
 }
 
 // Screen returns the operation that the key's ledger is to run for op. That charges
-// nothing if op finds no slot, and knows the open charges if op forgives.
-func (ms InFlightList) Screen(op *store.Op, clock int64) *store.Op {
+// nothing if op finds no slot, and knows the pending charges if op forgives.
+func (l *InFlightList) Screen(op *store.Op, clock int64) *store.Op {
+	l.expire(clock)
 	switch {
-	case ms.lackSlotFor(op, clock):
+	case l.lacksSlotFor(op):
 		peek := *op
 		peek.Amount = 0
 		return &peek
 	case op.Kind == store.Forgive:
 		sparing := *op
-		for mark := range slices.Chunk(ms, markBytes) {
-			if mark.number(endAt) > clock {
-				sparing.Spared = append(sparing.Spared, store.InFlight{
-					Amount: mark.number(amountAt), Generation: binary.LittleEndian.Uint32(mark[generationAt:]), Time: mark.number(timeAt),
-				})
-			}
+		for _, r := range l.records {
+			sparing.Spared = append(sparing.Spared, r.InFlight)
 		}
 		return &sparing
 	}
@@ -87,61 +116,46 @@ func (ms InFlightList) Screen(op *store.Op, clock int64) *store.Op {
 }
 
 // Apply runs op.Tracking. It follows Screen and the ledger's Apply, and completes that result.
-func (ms *InFlightList) Apply(op *store.Op, result *store.Result) (changed bool) {
-	result.OK = result.OK && !ms.lackSlotFor(op, result.Clock)
-	m := op.Tracking.InFlight
+func (l *InFlightList) Apply(op *store.Op, result *store.Result) (changed bool) {
+	result.OK = result.OK && !l.lacksSlotFor(op)
+	record := op.Tracking.InFlight
 	if op.Amount > 0 {
-		m.Generation, m.Time = result.Generation, result.Now
+		record.Generation, record.Time = result.Generation, result.Now
 	}
-	changed = m.ID != 0 && (result.OK || !op.Acquires())
-	if changed {
-		for len(*ms) > 0 && ms.number(endAt) <= result.Clock {
-			*ms = (*ms)[markBytes:]
-		}
-		if !op.Acquires() {
-			ms.Remove(m.ID)
-		}
-		if !m.Empty() {
-			*ms = AppendInFlight(*ms, m, result.Clock+op.Tracking.Life)
-		}
+	changed = record.ID != 0 && (result.OK || !op.Acquires())
+	if changed && !op.Acquires() {
+		l.remove(record.ID)
+	}
+	if changed && !record.Empty() {
+		l.add(expiring{record, result.Clock + op.Tracking.Life})
 	}
 	if op.CountsSlots() {
-		result.Running = ms.running(result.Clock)
+		result.Running = l.slots
 	}
 	if op.Tracking.Read && !result.OK {
-		result.Pending = ms.Pending(op.Limits, result)
+		result.Pending = l.Pending(op.Limits, result)
 	}
 	return changed
 }
 
-// Remove takes out the mark with the given ID, if it is there.
-func (ms *InFlightList) Remove(id uint64) {
-	for at := 0; at < len(*ms); at += markBytes {
-		if binary.LittleEndian.Uint64((*ms)[at+idAt:]) == id {
-			*ms = slices.Delete(*ms, at, at+markBytes)
-			return
-		}
-	}
-}
-
-// Pending returns how much of each window's usage in the result is marked.
-func (ms InFlightList) Pending(limits *store.Limits, result *store.Result) []int64 {
-	open := make([]int64, len(limits.Windows))
+// Pending returns how much of each window's usage in the result may yet be given back.
+func (l *InFlightList) Pending(limits *store.Limits, result *store.Result) []int64 {
+	pending := make([]int64, len(limits.Windows))
 	for i, w := range limits.Windows {
-		var marked algorithms.Reading
+		var sum algorithms.Reading
 		current, previous := countsFrom(limits, w, result.Now)
-		for mark := range slices.Chunk(ms, markBytes) {
-			switch time, amount := mark.number(timeAt), mark.number(amountAt); {
-			case mark.number(endAt) <= result.Clock || binary.LittleEndian.Uint32(mark[generationAt:]) != result.Generation:
-			case time >= current:
-				marked.Current = min(marked.Current+amount, algorithms.MaxUsage)
-			case time >= previous:
-				marked.Previous = min(marked.Previous+amount, algorithms.MaxUsage)
+		for _, r := range l.records {
+			switch {
+			case r.end <= result.Clock || r.Generation != result.Generation:
+			case r.Time >= current:
+				sum.Current = min(sum.Current+r.Amount, algorithms.MaxUsage)
+			case r.Time >= previous:
+				sum.Previous = min(sum.Previous+r.Amount, algorithms.MaxUsage)
 			}
 		}
-		open[i] = limits.Algorithm.Used(w, marked, result.Now)
+		pending[i] = limits.Algorithm.Used(w, sum, result.Now)
 	}
-	return open
+	return pending
 }
 
 // countsFrom returns the earliest times of a charge that is in a reading's Current,
@@ -159,6 +173,3 @@ func countsFrom(limits *store.Limits, w algorithms.Window, now int64) (current, 
 	current = (now-w.Size)/step*step + 1
 	return current, current
 }
-
-// Expires returns the time from which no mark counts. There must be one.
-func (ms InFlightList) Expires() int64 { return ms.number(len(ms) - markBytes + endAt) }

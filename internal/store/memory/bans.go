@@ -15,9 +15,6 @@ type BanRecord struct {
 	store.History
 }
 
-// banRecordBytes is an entry of a map that has just doubled.
-const banRecordBytes = 152
-
 // EditBanRecord changes that of a key, if the table has the key.
 func (s *Store) EditBanRecord(key store.Key, edit func(*BanRecord)) {
 	defer s.MakeRoom()
@@ -26,41 +23,26 @@ func (s *Store) EditBanRecord(key store.Key, edit func(*BanRecord)) {
 	sh.mu.Lock()
 	defer sh.mu.Unlock()
 	if sh.find(hash, key) != nil {
-		record := sh.bans[key]
+		record := s.Table.bans.Load(key)
 		edit(&record)
 		s.Table.setBanRecord(sh, key, record)
 	}
 }
 
 // BanRecord returns that of a key, or the zero value.
-func (t *Table) BanRecord(key store.Key) BanRecord {
-	s := &t.shards[t.hash(key)%shardCount]
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.bans[key]
-}
+func (t *Table) BanRecord(key store.Key) BanRecord { return t.bans.Load(key) }
 
-// setBanRecord removes one that is the zero value.
 func (t *Table) setBanRecord(s *shard, key store.Key, record BanRecord) {
-	before := len(s.bans)
-	switch {
-	case record == s.bans[key]:
+	if record == (BanRecord{}) {
 		return
-	case record == BanRecord{}:
-		delete(s.bans, key)
-	case s.bans == nil:
-		s.bans = map[store.Key]BanRecord{key: record}
-	default:
-		s.bans[key] = record
 	}
 	s.ticks++
-	t.bytes.Add(int64(len(s.bans)-before) * banRecordBytes)
-	if len(s.bans) == 0 {
-		s.bans = nil // a map never shrinks
-	}
+	bans := t.bans.Lock(key)
+	defer bans.Unlock()
+	bans.Put(key, record, 0)
 }
 
 // isIdle reports whether nothing is lost by forgetting a record.
-func (s *shard) isIdle(r *record, now int64) bool {
-	return r.ledger.Expires() <= now && s.bans[r.key].Ends <= now
+func (t *Table) isIdle(r *record, now int64) bool {
+	return r.ledger.Expires() <= now && t.bans.Load(r.key).Ends <= now
 }

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
 )
 
 const shardCount = 64
@@ -19,8 +21,17 @@ type Table struct {
 	seed   maphash.Seed // clients can choose digests, but not their place here
 	clock  func() int64
 
+	// Budget counts the keys' bytes, and all else that the node keeps for the zone.
+	Budget keymap.Budget
+
+	// inFlight is never evicted, or pending charges would look settled and slots free.
+	// It has no more records than there are requests, each of which removes its own.
+	inFlight keymap.Map[ledger.InFlightList]
+
+	// A key's entry in bans lasts as long as its record.
+	bans keymap.Map[BanRecord]
+
 	keys        atomic.Int64
-	bytes       atomic.Int64
 	sparedBytes atomic.Int64
 	evictions   atomic.Int64
 	evictHand   atomic.Uint32
@@ -34,16 +45,18 @@ type Stats struct {
 // NewTable returns an empty table that reads the given clock, in Unix
 // milliseconds. Its owner calls Sweep or SweepUntil to free idle keys.
 func NewTable(clock func() int64) *Table {
-	return &Table{seed: maphash.MakeSeed(), clock: clock}
+	t := &Table{seed: maphash.MakeSeed(), clock: clock}
+	t.inFlight.Budget, t.bans.Budget = &t.Budget, &t.Budget
+	return t
 }
 
 // Stats returns the table's present size and its evictions so far.
 func (t *Table) Stats() Stats {
-	return Stats{Keys: t.keys.Load(), Bytes: t.bytes.Load(), Evictions: t.evictions.Load()}
+	return Stats{Keys: t.keys.Load(), Bytes: t.Budget.Used(), Evictions: t.evictions.Load()}
 }
 
 // Reserve counts bytes that are kept elsewhere against the ceiling, or gives them back.
-func (t *Table) Reserve(bytes int64) { t.bytes.Add(bytes) }
+func (t *Table) Reserve(bytes int64) { t.Budget.Add(bytes) }
 
 // Store is a table under a ceiling.
 type Store struct {
@@ -74,9 +87,17 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 	if op.Tracking == nil {
 		return t.applyToRecord(s, hash, op, clock, result)
 	}
-	grew = t.applyToRecord(s, hash, s.marks[op.Key].Screen(op, clock), clock, result)
-	s.applyMarking(op, result)
-	return grew
+	lists := t.inFlight.Lock(op.Key)
+	defer lists.Unlock()
+	list := lists.Get(op.Key)
+	grew = t.applyToRecord(s, hash, list.Screen(op, clock), clock, result)
+	added := list.Apply(op, result) && op.Acquires()
+	if list.Len() == 0 {
+		lists.Delete(op.Key)
+	} else {
+		lists.Put(op.Key, list, list.HeapBytes())
+	}
+	return grew || added
 }
 
 func (t *Table) applyToRecord(s *shard, hash uint64, op *store.Op, clock int64, result *store.Result) (grew bool) {
@@ -96,12 +117,12 @@ func (t *Table) applyToRecord(s *shard, hash uint64, op *store.Op, clock int64, 
 	r.ledger.Apply(op, clock, result)
 	growth := r.bytes() - before
 	if growth != 0 {
-		t.bytes.Add(growth)
+		t.Budget.Add(growth)
 		if r.sparedUntil != 0 {
 			t.sparedBytes.Add(growth)
 		}
 	}
-	if r.ledger.Empty() && (op.Kind == store.Reset || s.isIdle(r, clock)) {
+	if r.ledger.Empty() && (op.Kind == store.Reset || t.isIdle(r, clock)) {
 		t.remove(s, link)
 		return false
 	}

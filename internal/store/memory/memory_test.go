@@ -2,12 +2,14 @@ package memory
 
 import (
 	"encoding/binary"
+	"fmt"
 	"runtime"
 	"strings"
 	"testing"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/storetest"
 )
 
@@ -21,13 +23,14 @@ func TestConformance(t *testing.T) {
 		},
 		Dump: func(_ *testing.T, zone string) string {
 			var dump []byte
+			if strings.HasSuffix(zone, store.InFlightSuffix) {
+				table.inFlight.Sweep(func(list ledger.InFlightList) bool {
+					dump = fmt.Append(dump, list)
+					return false
+				})
+				return string(dump)
+			}
 			for i := range table.shards {
-				if strings.HasSuffix(zone, store.InFlightSuffix) {
-					for _, marks := range table.shards[i].marks {
-						dump = append(dump, marks...)
-					}
-					continue
-				}
 				for _, r := range table.shards[i].buckets {
 					for ; r != nil; r = r.next {
 						dump = r.ledger.Encode(dump)

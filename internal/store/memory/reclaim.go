@@ -24,7 +24,7 @@ const (
 // evictDownTo forgets keys other than keep until the table fits maxBytes.
 func (t *Table) evictDownTo(maxBytes int64, keep store.Key) {
 	for range maxEvictions {
-		if t.bytes.Load() <= maxBytes {
+		if t.Budget.Used() <= maxBytes || t.keys.Load() == 0 {
 			return
 		}
 		// Were limited keys spared without end, a flood of them would leave
@@ -45,7 +45,7 @@ func (t *Table) evictOne(s *shard, keep store.Key, spare bool) {
 	for i, sampled := 0, 0; i < len(s.buckets) && sampled < sampleSize; i++ {
 		for link := &s.buckets[(start+i)%len(s.buckets)]; *link != nil; link = &(*link).next {
 			r := *link
-			if s.isIdle(r, now) {
+			if t.isIdle(r, now) {
 				t.remove(s, link)
 				return
 			}
@@ -92,7 +92,7 @@ func (t *Table) sweep(s *shard, from int) (more bool) {
 	for i := from; i < min(from+sweepStep, len(s.buckets)); i++ {
 		for link := &s.buckets[i]; *link != nil; {
 			r := *link
-			if s.isIdle(r, now) {
+			if t.isIdle(r, now) {
 				t.remove(s, link)
 				continue
 			}

@@ -27,7 +27,7 @@ func (t *Table) walkStep(s *shard, at *cursor, visit func(r *record, now int64) 
 	enough := false
 	for end := min(at.bucket+sweepStep, len(s.buckets)); at.bucket < end && !enough; at.bucket++ {
 		for r := s.buckets[at.bucket]; r != nil; r = r.next {
-			if !s.isIdle(r, now) {
+			if !t.isIdle(r, now) {
 				enough = visit(r, now)
 			}
 		}

@@ -17,13 +17,7 @@ type shard struct {
 	records int32
 	shrinks uint32 // counts the times that buckets has become shorter
 	ticks   uint64 // counts visits and removals, to order records by recency and to tell of changes
-
-	// marks are never evicted, or open charges would look settled and slots free.
-	// There are no more of them than requests under way, each of which removes its own.
-	marks map[store.Key]ledger.InFlightList
-
-	// bans are of keys that have been banned, and last as long as their records.
-	bans map[store.Key]BanRecord
+	_       [16]byte
 }
 
 type record struct {
@@ -58,19 +52,6 @@ func (s *shard) find(hash uint64, key store.Key) **record {
 	return nil
 }
 
-func (s *shard) applyMarking(op *store.Op, result *store.Result) {
-	marks := s.marks[op.Key]
-	marks.Apply(op, result)
-	switch {
-	case len(marks) == 0:
-		delete(s.marks, op.Key)
-	case s.marks == nil:
-		s.marks = map[store.Key]ledger.InFlightList{op.Key: marks}
-	default:
-		s.marks[op.Key] = marks
-	}
-}
-
 func (t *Table) insert(s *shard, hash uint64, r record) *record {
 	if 2*int(s.records) >= 3*len(s.buckets) {
 		t.resize(s, max(1, 2*len(s.buckets)))
@@ -79,7 +60,7 @@ func (t *Table) insert(s *shard, hash uint64, r record) *record {
 	r.next, *bucket = *bucket, &r
 	s.records++
 	t.keys.Add(1)
-	t.bytes.Add(r.bytes())
+	t.Budget.Add(r.bytes())
 	return &r
 }
 
@@ -90,8 +71,8 @@ func (t *Table) remove(s *shard, link **record) {
 	s.ticks++
 	t.spare(r, 0)
 	t.keys.Add(-1)
-	t.bytes.Add(-r.bytes())
-	t.setBanRecord(s, r.key, BanRecord{})
+	t.Budget.Add(-r.bytes())
+	t.bans.Delete(r.key)
 }
 
 func (t *Table) resize(s *shard, size int) {
@@ -100,7 +81,7 @@ func (t *Table) resize(s *shard, size int) {
 		s.shrinks++
 	}
 	s.buckets = make([]*record, size)
-	t.bytes.Add(int64(size-len(old)) * bucketBytes)
+	t.Budget.Add(int64(size-len(old)) * bucketBytes)
 	for _, r := range old {
 		for r != nil {
 			next, bucket := r.next, s.bucket(t.hash(r.key))

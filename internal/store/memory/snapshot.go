@@ -72,7 +72,7 @@ func (t *Table) Save(w io.Writer, algorithm algorithms.Algorithm) error {
 		s, at := &t.shards[i], cursor{}
 		for more := true; more; {
 			more = t.walkStep(s, &at, func(r *record, _ int64) (enough bool) {
-				buf = s.appendRecord(buf, r)
+				buf = t.appendRecord(buf, r)
 				return len(buf) >= 2*saveStep
 			})
 			if len(buf) >= saveStep {
@@ -87,10 +87,10 @@ func (t *Table) Save(w io.Writer, algorithm algorithms.Algorithm) error {
 	return err
 }
 
-func (s *shard) appendRecord(buf []byte, r *record) []byte {
+func (t *Table) appendRecord(buf []byte, r *record) []byte {
 	buf = binary.LittleEndian.AppendUint32(append(buf, r.key[:]...), 0)
 	start, flag := len(buf), uint32(0)
-	bans := s.bans[r.key]
+	bans := t.bans.Load(r.key)
 	if bans.Bans > 0 {
 		buf, flag = binary.LittleEndian.AppendUint64(append(buf, bans.Bans), uint64(bans.Ends)), historyFlag
 	}

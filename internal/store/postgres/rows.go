@@ -66,7 +66,7 @@ func (g group) apply(clock int64) {
 			return
 		}
 		// A reset clears what cannot be read.
-		l, marks, g.usage.changed, g.marks.changed = new(ledger.Ledger), nil, true, true
+		l, marks, g.usage.changed, g.marks.changed = new(ledger.Ledger), ledger.InFlightList{}, true, true
 	}
 
 	for _, call := range g.calls {
@@ -78,9 +78,8 @@ func (g group) apply(clock int64) {
 	if g.usage.changed {
 		g.usage.state, g.usage.expires = l.Encode(make([]byte, 0, len(g.usage.state)+32)), l.Expires()
 	}
-	g.marks.state = marks
-	if len(marks) > 0 {
-		g.marks.expires = marks.Expires()
+	if g.marks.changed {
+		g.marks.state, g.marks.expires = marks.Encode()
 	}
 }
 
