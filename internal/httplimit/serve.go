@@ -111,6 +111,7 @@ func (h *Handler) decide(s *requestState, r *http.Request, c *claim) *zoneCheck 
 	v := zoneCheck{handler: h, plan: c.plan, key: c.key.Digest, cost: h.cost(c.values), problem: c.problem, observing: c.observing, pastBackend: h.isPastBackend(r)}
 	asked := c.request()
 	asked.Refundable = z.followed()
+	asked.Last = asked.Refundable && z.Ban > 0 && !h.place.MayMeetAnother(r)
 
 	// A request that passes a zone twice is charged its highest cost, once, and holds one slot.
 	earlier := s.find(z, v.key)

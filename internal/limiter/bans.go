@@ -16,7 +16,7 @@ func (l *Limiter) ban(refused *call, d decision.Decision, open openCharges) deci
 	if l.Ban == 0 || d.Banned() || d.Wait() == algorithms.Never {
 		return d
 	}
-	if refused.shared && l.Settles() && l.marksInDoubt(refused.op.Key) {
+	if refused.shared && (l.Settles() || refused.op.Tracking != nil && refused.op.Tracking.Read) && l.marksInDoubt(refused.op.Key) {
 		return d
 	}
 	var wait int64

@@ -33,12 +33,12 @@ func (c *call) free() { spareCalls.Put(c) }
 func (l *Limiter) newTake(kind store.Kind, r Request, amount int64) *call {
 	c := newCall(store.Op{Kind: kind, Key: r.Key, Limits: r.Limits, Cost: r.need(), Amount: amount}, l.Shared != nil)
 	c.op.Terms.Life = r.datedAhead
-	marksCharges := l.Settles() && !l.NoReserve
+	marksCharges := l.Settles() && !l.NoReserve || r.Refundable && l.Ban > 0 && l.Count != CountAttempts && !l.Settles()
 	if !marksCharges && !r.Limits.HasSlots {
 		return c
 	}
 	mark := store.InFlight{Slot: r.Limits.HasSlots && !r.NoSlot}
-	if marksCharges {
+	if marksCharges && (l.Settles() || !r.Last) {
 		mark.Amount = amount
 	}
 	if !mark.Empty() {

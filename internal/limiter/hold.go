@@ -25,7 +25,6 @@ type Hold struct {
 
 	// Other requests learn that the charge is open from one of these, or not at all.
 	marker *marker
-	tab    *tabEntry
 
 	// In a zone with a shared store, twin marks the slot where marker does not: in this
 	// node's memory or in that store. So both know of it when an outage begins or ends.
@@ -43,7 +42,7 @@ type charge struct {
 }
 
 // newHold takes over what a take has got. It returns nil if that can never change.
-func (l *Limiter) newHold(r Request, c *call, charged int64, watch *tabWatch) *Hold {
+func (l *Limiter) newHold(r Request, c *call, charged int64) *Hold {
 	slot := c.result.OK && c.op.ClaimsSlot()
 	if !l.Settles() && !r.Refundable && !slot {
 		return nil
@@ -53,11 +52,8 @@ func (l *Limiter) newHold(r Request, c *call, charged int64, watch *tabWatch) *H
 	if charged > 0 {
 		h.charges = append(h.charges, charge{charged, *c.result.Receipt()})
 	}
-	if l.Settles() || slot {
+	if l.Settles() || c.op.Tracking != nil {
 		h.marker = l.markerOf(c)
-	}
-	if watch != nil && charged > 0 {
-		h.tab = watch.add(c)
 	}
 	if slot {
 		h.keepSlot()
@@ -83,13 +79,14 @@ func (h *Hold) HasSlot() bool { return h.slot }
 
 // Unconfirmed reports whether other requests see the charge as open only because a
 // later zone may give it back.
-func (h *Hold) Unconfirmed() bool { return h.tab != nil }
+func (h *Hold) Unconfirmed() bool { return !h.limiter.Settles() && h.marker.marksCharge() }
 
 // Confirm has them see such a charge as settled. It can still be corrected.
 func (h *Hold) Confirm() {
-	if h.tab != nil {
-		h.tab.close(h.charged())
-		h.tab = nil
+	if h.Unconfirmed() {
+		if c := h.correct(h.charged(), 0, false); c != nil {
+			c.free()
+		}
 	}
 }
 
@@ -99,19 +96,6 @@ func (h *Hold) charged() (sum int64) {
 		sum += c.amount
 	}
 	return sum
-}
-
-// Adjust corrects the charge to cost, even past the limit, and leaves it open.
-func (h *Hold) Adjust(cost int64) decision.Decision {
-	if h.closed || h.free || cost == h.charged() {
-		return decision.Decision{}
-	}
-	c := h.correct(cost, cost, false)
-	if c == nil {
-		return decision.Decision{}
-	}
-	defer c.free()
-	return c.decision(decision.Allowed)
 }
 
 // Close lets the charge stand.
@@ -163,7 +147,6 @@ func (h *Hold) close(cost int64, mayBan bool) decision.Decision {
 	}
 	h.closed = true
 	if h.free || cost == h.charged() && !mayBan && !h.marker.marksCharge() {
-		h.Confirm()
 		return decision.Decision{}
 	}
 	defer h.tellOthers()
@@ -198,7 +181,6 @@ func (h *Hold) close(cost int64, mayBan bool) decision.Decision {
 
 // tellOthers comes after any refund and ban, so that those who are told find them.
 func (h *Hold) tellOthers() {
-	h.Confirm()
 	if l := h.limiter; l.Queues() {
 		l.state.queue.wakeFirst(h.request.Key)
 	}

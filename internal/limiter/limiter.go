@@ -130,6 +130,9 @@ type Request struct {
 	// which then get their charges back.
 	Refundable bool
 
+	// Last is whether no later zone is expected to meet this request.
+	Last bool
+
 	// NoSlot requests take none, as when they hold one of the zone's already.
 	NoSlot bool
 
@@ -209,11 +212,6 @@ func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (decision.Dec
 			return repeated, nil
 		}
 	}
-	var watch *tabWatch
-	if r.Refundable && l.keepsTabs() {
-		watch = l.state.tabs.watch(r.Key)
-		defer watch.end()
-	}
 
 	c := l.newTake(kind, r, amount)
 	defer c.free()
@@ -231,18 +229,15 @@ func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (decision.Dec
 		if c.shared && l.leases != nil {
 			l.shardOf(r.Key).admitted(r, &c.result, before.asked)
 		}
-		return c.decision(decision.Allowed), l.newHold(r, c, amount, watch)
+		return c.decision(decision.Allowed), l.newHold(r, c, amount)
 	}
 
 	open := c.openCharges().without(r.Paid)
-	if watch != nil {
-		open = watch.openCharges(c)
-	}
 	d := c.refusal(open)
 	switch {
 	case d.Outcome == decision.Busy && r.Observing && l.Count == CountStatus && !d.LacksSlot():
 		// It would have waited. It is charged once its status is known.
-		return c.decision(decision.Allowed), l.newHold(r, c, 0, nil)
+		return c.decision(decision.Allowed), l.newHold(r, c, 0)
 	case d.Outcome == decision.Busy:
 		return d, nil
 	case l.Count == CountAttempts && kind == store.Take && !d.Banned():

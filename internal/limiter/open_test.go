@@ -200,17 +200,11 @@ func TestOpenChargesAreKnownOnEveryNode(t *testing.T) {
 			p.spend(p.b, 1).SettleMatch(1)
 			p.standing(1, hour)
 		}},
-		"a charge can be adjusted many times, and is closed once": {lateCosts, per(100, hour), func(p pair) {
+		"a charge is closed once": {lateCosts, per(100, hour), func(p pair) {
 			t := p.begin(p.a, 1, 10)[0]
-			for _, cost := range []int64{30, 120, 115, 5, 100} {
-				p.clock.Add(1000)
-				if d := t.Adjust(cost); d.Status(0).Used != cost {
-					p.Errorf("adjusted to %d: %+v", cost, d)
-				}
-				expect(p.T, p.spend(p.b, 100), decision.Busy, 1000)
-			}
+			expect(p.T, p.spend(p.b, 100), decision.Busy, 1000)
 			t.Settle(7)
-			if t.Adjust(50).Outcome != decision.Undecided || t.Settle(0).Outcome != decision.Undecided {
+			if t.Settle(0).Outcome != decision.Undecided {
 				p.Error("a closed hold asked the store")
 			}
 			p.standing(7, 0)
@@ -298,13 +292,13 @@ func TestATakeInFlightStartsNoBan(t *testing.T) {
 		first.Settle(0)
 		second.Close()
 		resume()
-		if len(n.state.tabs.byKey)+len(n.state.tabs.takes.lines) != 0 {
-			t.Error("a tab or a line outlived its requests")
+		if d := n.take(3); d.Status(0).Used != 2 || d.Banned() {
+			t.Errorf("after the refund: %+v", d.Decision)
 		}
 	})
 }
 
-func TestAChargeOnATabThatHasLeftItsWindowHidesNoOther(t *testing.T) {
+func TestAPendingChargeThatHasLeftItsWindowHidesNoOther(t *testing.T) {
 	clock := newClock()
 	n := newNode(t, Policy{Ban: hour}, clock, nil, 0)
 	n.refundable = true
@@ -398,7 +392,7 @@ func TestStoreCallsOfARequest(t *testing.T) {
 		want int64
 	}{
 		{Policy{}, (*Hold).Close, 1},
-		{Policy{Ban: hour}, (*Hold).Close, 1},
+		{Policy{Ban: hour}, (*Hold).Close, 2},
 		{Policy{LateCosts: true}, (*Hold).Close, 2},
 		{Policy{Count: CountStatus, Ban: hour}, func(h *Hold) { h.Settle(0) }, 2},
 		{Policy{Count: CountStatus, Ban: hour}, func(h *Hold) { h.SettleMatch(1) }, 2},

@@ -138,7 +138,7 @@ func (l *Limiter) askAndCheck(c *call, r Request) (standIn decision.Decision, ov
 	}
 	if standIn.Outcome == decision.Undecided && c.result.OK {
 		r.Refundable = true
-		l.newHold(r, c, c.op.Amount, nil).Cancel()
+		l.newHold(r, c, c.op.Amount).Cancel()
 	}
 	return decision.Decision{}, true
 }

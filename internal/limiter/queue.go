@@ -139,13 +139,6 @@ func (p *place) await(ctx context.Context, again, deadline time.Time) (w waking)
 	return w
 }
 
-// awaitFront returns when all who came earlier have left.
-func (p *place) awaitFront() {
-	for !p.isFront() {
-		<-p.turn
-	}
-}
-
 func (p *place) wake(w waking) {
 	select {
 	case p.turn <- w:

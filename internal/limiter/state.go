@@ -16,7 +16,6 @@ type State struct {
 	refusals refusals
 	banned   bannedKeys
 	queue    queue
-	tabs     tabs
 	running  atomic.Int64 // requests that hold a slot
 	stop     chan struct{}
 
