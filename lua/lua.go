@@ -6,6 +6,7 @@
 //	wire.lua              the arguments and the reply
 //	log.lua, counter.lua  the stored layout, and the usual take
 //	*_ledger.lua          every other thing that can be done to a key
+//	bans.lua              a key's history of bans, and its address
 //	operations.lua        what each operation asks of that ledger
 //	marks.lua             the marks of open charges and slots, beside the key
 //	main.lua              the loop over the keys
@@ -31,7 +32,7 @@ func Notes() string { return join("notes.lua") }
 
 func script(usual, ledger string) string {
 	return join("wire.lua") + usual +
-		"local function require_operations()\n" + ledger + join("operations.lua") + "end\n" +
+		"local function require_operations()\n" + ledger + join("bans.lua", "operations.lua") + "end\n" +
 		"local function require_markings()\n" + join("marks.lua") + "end\n" +
 		join("main.lua")
 }

@@ -54,7 +54,7 @@ for k = 1, #lists do
   local operations = parsed[list] or parse_list(ARGV[list])
   parsed[list] = operations
   local ran, results
-  if marks_key <= #keys then
+  if marks_key <= #keys and not operations.ban_terms then
     ran, results = pcall(run_with_marks, k, operations)
   else
     ran, results = pcall(run, keys[k], operations)

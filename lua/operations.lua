@@ -133,17 +133,20 @@ return function(key, stored, operations, slots_held)
   if operations[1].kind == SURVEY then
     return survey(operations[1])
   end
-  local changed, n = refund_all(operations), 0
+  local changed, n, began, earlier_bans = refund_all(operations), 0
   for o = 1, #operations do
     local op = operations[o]
     for i = 1, #op do
       op_windows[i] = window(op[i].size)
     end
+    if operations.ban_terms and not began then
+      op.amount, earlier_bans = escalate(op)
+    end
     local succeeded, amount = decide(op)
     if amount > 0 then
       generation, changed = generation ~= 0 and generation or fresh_generation, true
     elseif op.kind == BAN and succeeded > 0 then
-      banned_until, changed = op.amount, true
+      banned_until, changed, began = op.amount, true, op
     elseif op.kind == FORGIVE then
       changed = generation ~= 0
     end
@@ -162,6 +165,9 @@ return function(key, stored, operations, slots_held)
   end
   if changed then
     save(key)
+  end
+  if began and operations.ban_terms then
+    save_ban_terms(began, earlier_bans)
   end
   return packed_results(n)
 end

@@ -7,7 +7,7 @@
 --
 --   operation  kind, times, cost, amount, the receipt's generation, max_entries,
 --              whether bans apply, whether it counts slots, whether it claims one,
---              their limit, its life, what it carries over, number of rates,
+--              their limit, its life (for a ban with terms, its history's), what it carries over, number of rates,
 --              and for each rate: window size, limit, the receipt's stamp,
 --              and for a calendar window the starts of four periods around the node's time
 --
@@ -75,7 +75,9 @@ local function parse(packed)
       kind = kind, times = times, cost = cost, amount = amount,
       receipt = receipt, max_entries = max_entries, bans = bans == 1, life = life, carried = carried,
     }
-    if counts == 1 then
+    if kind == BAN and life > 0 then
+      operations.ban_terms = true
+    elseif counts == 1 then
       op.slots, op.claims, operations.count_slots = slots, claims == 1, true
     end
     for i = 1, rates do

@@ -72,7 +72,6 @@ func (v *zoneCheck) update(d decision.Decision) bool {
 
 func (v *zoneCheck) reportBan(c *client) {
 	if z := v.handler.zone; v.decision.BanBegan {
-		z.Limiter.KeepAddress(v.key, c.key.Address(), v.decision)
 		z.Reporter.Banned(v.observing, v.decision, &c.key, c.address)
 	}
 }

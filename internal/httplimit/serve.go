@@ -101,7 +101,7 @@ func (z *Group) identify(w http.ResponseWriter, r *http.Request, needs bodyNeeds
 func isEarlyData(r *http.Request) bool { return r.TLS != nil && !r.TLS.HandshakeComplete }
 
 func (c *claim) request() limiter.Request {
-	return limiter.Request{Key: c.key.Digest, Limits: c.plan.Limits, Unlimited: c.unlimited, Observing: c.observing, OnWait: c.onWait}
+	return limiter.Request{Key: c.key.Digest, Address: c.key.Address(), Limits: c.plan.Limits, Unlimited: c.unlimited, Observing: c.observing, OnWait: c.onWait}
 }
 
 // decide asks the limiter, and reports its answer. It returns nil for a request that is

@@ -1,6 +1,7 @@
 package limiter
 
 import (
+	"net/netip"
 	"slices"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -12,7 +13,7 @@ import (
 // ban bans a key that d refuses, for the zone's duration or for the wait that its
 // settled usage gives in a sliding window, if that is longer. A calendar window's could
 // outlast an upgrade by weeks. If the store fails, the refusal stands without a ban.
-func (l *Limiter) ban(refused *call, d decision.Decision, open openCharges) decision.Decision {
+func (l *Limiter) ban(refused *call, d decision.Decision, open openCharges, address netip.Prefix) decision.Decision {
 	if l.Ban == 0 || d.Banned() || d.Wait() == algorithms.Never {
 		return d
 	}
@@ -28,22 +29,20 @@ func (l *Limiter) ban(refused *call, d decision.Decision, open openCharges) deci
 	if open != (openCharges{}) {
 		wait = l.settledWait(refused, open)
 	}
-	earlier, lasting := l.earlierBans(refused), l.Ban
-	if earlier > 0 {
-		lasting = l.RepeatBans[min(int(earlier), len(l.RepeatBans))-1]
+	endAfter := func(lasting int64) int64 { return max(refused.result.Now+lasting, refused.result.Clock+wait) }
+	terms := &store.BanTerms{Address: address}
+	for _, lasting := range l.RepeatBans {
+		terms.RepeatEnds = append(terms.RepeatEnds, endAfter(lasting))
 	}
 	c := newCall(store.Op{
 		Kind: store.Ban, Key: refused.op.Key, Limits: refused.op.Limits, Cost: refused.op.Cost, Receipt: refused.result.Receipt(),
-		Amount: max(refused.result.Now+lasting, refused.result.Clock+wait),
+		Amount: endAfter(l.Ban), BanTerms: terms,
 	}, refused.shared)
 	defer c.free()
 	if l.change(c) != nil {
 		return d
 	}
 	d.BanBegan = c.result.OK
-	if d.BanBegan {
-		l.countBan(c, earlier)
-	}
 	return d.WithBan(c.result.BannedUntil, refused.result.Clock)
 }
 
@@ -72,4 +71,26 @@ func (l *Limiter) settledWait(refused *call, open openCharges) int64 {
 		return 0
 	}
 	return wait + c.result.Clock - refused.result.Clock
+}
+
+// Address returns that of a key which is banned, or the zero Prefix.
+func (l *Limiter) Address(key store.Key, limits *store.Limits) netip.Prefix {
+	if l.Shared == nil {
+		return l.state.Table.BanRecord(key).Address
+	}
+	var result store.Result
+	if l.remote.Do(&store.Op{Kind: store.Metadata, Key: key, Limits: limits, Metadata: &store.MetadataOp{Names: []string{store.AddressName}}}, &result) != nil {
+		return netip.Prefix{}
+	}
+	address, _ := netip.ParsePrefix(result.Texts[0])
+	return address
+}
+
+func (l *Limiter) forgetBanRecord(key store.Key, limits *store.Limits) error {
+	erase := &store.MetadataOp{Names: []string{store.AddressName, store.HistoryName}, Writes: make([]store.Write, 2)}
+	err := l.remote.Do(&store.Op{Kind: store.Metadata, Key: key, Limits: limits, Metadata: erase}, new(store.Result))
+	if len(l.RepeatBans) == 0 {
+		return nil // an address expires by itself
+	}
+	return err
 }

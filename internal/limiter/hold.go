@@ -169,7 +169,7 @@ func (h *Hold) close(cost int64, mayBan bool) decision.Decision {
 	if mayBan && !d.Banned() && d.Wait() > 0 {
 		open := c.openCharges()
 		if next := c.refusal(open); next.Outcome == decision.Refused {
-			d = l.ban(c, next, open).WithOutcome(decision.Allowed)
+			d = l.ban(c, next, open, h.request.Address).WithOutcome(decision.Allowed)
 		}
 	}
 	if h.shared && d.Banned() {

@@ -4,6 +4,7 @@ package limiter
 
 import (
 	"context"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
@@ -113,6 +114,9 @@ func New(policy Policy, state *State, shared *shared.Store, overrides *override.
 type Request struct {
 	Key    store.Key
 	Limits *store.Limits // of the request's plan
+
+	// Address is the one that Key stands for, or the zero Prefix. A ban keeps it.
+	Address netip.Prefix
 
 	// Unlimited requests are limited by operators' bans and grants alone. Their Limits are the zone's own.
 	Unlimited bool
@@ -243,7 +247,7 @@ func (l *Limiter) decide(kind store.Kind, r Request, amount int64) (decision.Dec
 	case l.Count == CountAttempts && kind == store.Take && !d.Banned():
 		return d, nil // the attempt that follows has the last word
 	case l.Count != CountStatus && d.Wait() > r.patience:
-		d = l.ban(c, d, open)
+		d = l.ban(c, d, open, r.Address)
 	}
 	if c.shared {
 		// A repeated refusal is not counted, which an attempt outside a ban must be.

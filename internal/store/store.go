@@ -133,7 +133,7 @@ const (
 	Settle
 
 	// Ban refuses the key until the time in Amount. It does nothing if the key
-	// is banned already, or was reset since Receipt.
+	// is banned already, or was reset since Receipt. It has no Tracking.
 	Ban
 
 	// Reset forgets the key, and yields no result. It has no Tracking.
@@ -172,6 +172,7 @@ type Op struct {
 	// Tracking is nil if the operation leaves the key's in-flight records alone.
 	Tracking *Tracking
 
+	BanTerms *BanTerms   // may be set for a Ban
 	Metadata *MetadataOp // for the Kind of that name
 
 	// Spared are the in-flight records that a Forgive finds. The store fills them in.

@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"cmp"
 	"net/netip"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -15,28 +16,28 @@ type BanRecord struct {
 	store.History
 }
 
-// EditBanRecord changes that of a key, if the table has the key.
-func (s *Store) EditBanRecord(key store.Key, edit func(*BanRecord)) {
-	defer s.MakeRoom()
-	hash := s.Table.hash(key)
-	sh := &s.Table.shards[hash%shardCount]
-	sh.mu.Lock()
-	defer sh.mu.Unlock()
-	if sh.find(hash, key) != nil {
-		record := s.Table.bans.Load(key)
-		edit(&record)
-		s.Table.setBanRecord(sh, key, record)
-	}
-}
-
 // BanRecord returns that of a key, or the zero value.
 func (t *Table) BanRecord(key store.Key) BanRecord { return t.bans.Load(key) }
 
-func (t *Table) setBanRecord(s *shard, key store.Key, record BanRecord) {
+// applyBan runs a ban that has terms.
+func (t *Table) applyBan(s *shard, hash uint64, op *store.Op, clock int64, result *store.Result) (grew bool) {
+	record := t.bans.Load(op.Key)
+	t.applyToRecord(s, hash, record.Escalate(op, clock), clock, result)
+	if !result.OK {
+		return false
+	}
+	if len(op.BanTerms.RepeatEnds) > 0 {
+		record.History = record.With(result)
+	}
+	record.Address = cmp.Or(op.BanTerms.Address, record.Address)
+	t.setBanRecord(op.Key, record)
+	return true
+}
+
+func (t *Table) setBanRecord(key store.Key, record BanRecord) {
 	if record == (BanRecord{}) {
 		return
 	}
-	s.ticks++
 	bans := t.bans.Lock(key)
 	defer bans.Unlock()
 	bans.Put(key, record, 0)

@@ -84,9 +84,16 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 	defer s.mu.Unlock()
 	// Read under the lock, or a sweep could drop what still counts at this time.
 	clock := t.clock()
-	if op.Tracking == nil {
-		return t.applyToRecord(s, hash, op, clock, result)
+	switch {
+	case op.BanTerms != nil:
+		return t.applyBan(s, hash, op, clock, result)
+	case op.Tracking != nil:
+		return t.applyTracked(s, hash, op, clock, result)
 	}
+	return t.applyToRecord(s, hash, op, clock, result)
+}
+
+func (t *Table) applyTracked(s *shard, hash uint64, op *store.Op, clock int64, result *store.Result) (grew bool) {
 	lists := t.inFlight.Lock(op.Key)
 	defer lists.Unlock()
 	list := lists.Get(op.Key)

@@ -208,7 +208,7 @@ func (t *Table) restore(saved record, bans BanRecord) {
 		return
 	}
 	r := t.insert(s, hash, saved)
-	t.setBanRecord(s, r.key, bans)
+	t.setBanRecord(r.key, bans)
 	if until := r.ledger.BannedUntil(); until > now {
 		t.spare(r, until)
 	}

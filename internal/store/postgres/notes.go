@@ -17,11 +17,16 @@ type note struct {
 func (rs rows) noteOf(call *shared.Call) note {
 	n := note{call: call}
 	for _, name := range call.Op.Metadata.Names {
-		key := store.MetadataZone(call.Op.Limits.Zone, name) + ":" + call.Op.Key.String()
-		rs[key] = cmp.Or(rs[key], &row{err: errContended})
-		n.rows = append(n.rows, rs[key])
+		n.rows = append(n.rows, rs.metadata(name, &call.Op))
 	}
 	return n
+}
+
+// metadata returns the row of the text with that name beside op's key.
+func (rs rows) metadata(name string, op *store.Op) *row {
+	key := store.MetadataZone(op.Limits.Zone, name) + ":" + op.Key.String()
+	rs[key] = cmp.Or(rs[key], &row{err: errContended})
+	return rs[key]
 }
 
 // apply runs the call, and leaves in the rows what is to be written.
@@ -38,7 +43,7 @@ func (n note) apply(clock int64) {
 		return
 	}
 	for i, w := range notes.Writes {
-		n.rows[i].state, n.rows[i].expires, n.rows[i].changed = []byte(w.Text), clock+w.Life, true
+		n.rows[i].set(w.Text, clock+w.Life)
 	}
 	result.OK = true
 }

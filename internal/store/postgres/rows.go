@@ -17,6 +17,10 @@ type row struct {
 	err     error // what is wrong with this key alone
 }
 
+func (r *row) set(text string, expires int64) {
+	r.state, r.expires, r.changed = []byte(text), expires, true
+}
+
 // rows are a batch's rows by their keys.
 type rows map[string]*row
 
@@ -37,6 +41,8 @@ type group struct {
 	calls []*shared.Call
 	usage *row
 	marks *row // not among the batch's rows if no call has a Tracking
+
+	history, address *row // nil unless a call has BanTerms
 }
 
 func (rs rows) groupOf(calls []*shared.Call) group {
@@ -47,11 +53,19 @@ func (rs rows) groupOf(calls []*shared.Call) group {
 	} else {
 		g.marks = new(row)
 	}
+	if slices.ContainsFunc(calls, func(c *shared.Call) bool { return c.Op.BanTerms != nil }) {
+		g.history, g.address = rs.metadata(store.HistoryName, op), rs.metadata(store.AddressName, op)
+	}
 	return g
 }
 
 // err is what keeps the group's calls from running.
-func (g group) err() error { return cmp.Or(g.usage.err, g.marks.err) }
+func (g group) err() error {
+	if g.history != nil {
+		return cmp.Or(g.usage.err, g.marks.err, g.history.err, g.address.err)
+	}
+	return cmp.Or(g.usage.err, g.marks.err)
+}
 
 // apply runs the calls, and leaves in the rows what is to be written.
 func (g group) apply(clock int64) {
@@ -70,6 +84,10 @@ func (g group) apply(clock int64) {
 	}
 
 	for _, call := range g.calls {
+		if call.Op.BanTerms != nil {
+			g.ban(l, call, clock)
+			continue
+		}
 		g.usage.changed = l.Apply(marks.Screen(&call.Op, clock), clock, &call.Result) || g.usage.changed
 		if call.Op.Tracking != nil {
 			g.marks.changed = marks.Apply(&call.Op, &call.Result) || g.marks.changed
@@ -80,6 +98,22 @@ func (g group) apply(clock int64) {
 	}
 	if g.marks.changed {
 		g.marks.state, g.marks.expires = marks.Encode()
+	}
+}
+
+// ban runs a ban that has terms.
+func (g group) ban(l *ledger.Ledger, call *shared.Call, clock int64) {
+	history, terms := store.ParseHistory(string(g.history.state)), call.Op.BanTerms
+	if !l.Apply(history.Escalate(&call.Op, clock), clock, &call.Result) {
+		return
+	}
+	g.usage.changed = true
+	if len(terms.RepeatEnds) > 0 {
+		history = history.With(&call.Result)
+		g.history.set(history.Text(), history.Ends)
+	}
+	if terms.Address.IsValid() {
+		g.address.set(terms.Address.String(), call.Result.BannedUntil)
 	}
 }
 

@@ -2,6 +2,7 @@ package redis
 
 import (
 	"cmp"
+	"slices"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -29,12 +30,15 @@ func (c *command) visiting() bool { return c.keys[0][0].Visiting }
 func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	scripted := make([]*shared.Call, 0, len(calls))
 	var apart [][]*shared.Call // these come after the key's other calls, whose marks are stored by then
+	var bans []*shared.Call
 	for i, call := range calls {
-		switch call.Op.Kind {
-		case store.Reset, store.Metadata:
+		switch kind := call.Op.Kind; {
+		case call.Op.BanTerms != nil:
+			bans = append(bans, call)
+		case kind == store.Reset || kind == store.Metadata:
 			// Outside the script, a reset also clears a key that the script cannot read.
 			commands = append(commands, &command{keys: [][]*shared.Call{calls[i : i+1]}})
-		case store.Survey, store.Forgive:
+		case kind == store.Survey || kind == store.Forgive:
 			apart = append(apart, calls[i:i+1])
 		default:
 			scripted = append(scripted, call)
@@ -42,8 +46,8 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	}
 
 	var open [len(b.scripts)]*command // by algorithm, the command that has room
-	for _, group := range append(shared.GroupByKey(scripted), apart...) {
-		algorithm, alone := group[0].Op.Limits.Algorithm, group[0].Probe || b.oneKeyAScript.Load()
+	for _, group := range slices.Concat(shared.GroupByKey(scripted), apart, shared.GroupByKey(bans)) {
+		algorithm, alone := group[0].Op.Limits.Algorithm, group[0].Probe || group[0].Op.BanTerms != nil || b.oneKeyAScript.Load()
 		for len(group) > 0 {
 			n, work := fitting(group)
 			c := open[algorithm]
@@ -92,10 +96,14 @@ func (b *backend) keyNames(keys [][]*shared.Call) []any {
 }
 
 func (b *backend) arguments(c *command) []any {
-	if op := &c.keys[0][0].Op; op.Kind == store.Metadata {
+	op := &c.keys[0][0].Op
+	if op.Kind == store.Metadata {
 		return b.noteArguments(op)
 	}
 	names := b.keyNames(c.keys)
+	if op.BanTerms != nil {
+		names = append(names, b.noteName(store.HistoryName, op), b.noteName(store.AddressName, op))
+	}
 	if c.script == nil {
 		return append([]any{"del"}, names...)
 	}

@@ -78,17 +78,28 @@ func encode(args []any, clock, nearly int64, keys [][]*shared.Call) []any {
 	if markings := encodeMarkings(keys); markings != nil {
 		args = append(args, markings)
 	}
+	// Of a key's bans in one script at most one begins, so the first one's terms serve for all.
+	if terms := keys[0][0].Op.BanTerms; terms != nil {
+		address, _ := terms.Address.MarshalText() // it never fails, and is empty for the zero Prefix
+		args = append(args, address)
+		for _, end := range terms.RepeatEnds {
+			args = append(args, end)
+		}
+	}
 	return args
 }
 
 func appendOperation(buf []byte, op *store.Op, times int, nearly int64) []byte {
-	receipt, limits := op.Receipt, op.Limits
+	receipt, limits, life := op.Receipt, op.Limits, op.Terms.Life
+	if op.BanTerms != nil {
+		life = store.HistoryLasts
+	}
 	if receipt == nil {
 		receipt = new(store.Receipt)
 	}
 	buf = appendNumbers(buf, int64(op.Kind), int64(times), op.Cost, op.Amount,
 		int64(receipt.Generation), limits.MaxEntries, flag(!limits.NoBans),
-		flag(op.CountsSlots()), flag(op.ClaimsSlot()), limits.Slots, op.Terms.Life, op.Terms.Carried, int64(len(limits.Windows)))
+		flag(op.CountsSlots()), flag(op.ClaimsSlot()), limits.Slots, life, op.Terms.Carried, int64(len(limits.Windows)))
 	for i, w := range limits.Windows {
 		buf = appendNumbers(buf, w.Size, w.Limit, receipt.Stamps[i])
 		if calendar.IsSize(w.Size) {

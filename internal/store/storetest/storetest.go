@@ -34,6 +34,7 @@ func Run(t *testing.T, h Harness) {
 		"shared timelines":  sharedTimelines,
 		"settling":          settlingTimelines,
 		"bans":              banTimelines,
+		"repeat bans":       repeatBanTimelines,
 		"marks":             markTimelines,
 		"slots":             slotTimelines,
 		"leases":            leaseTimelines,
