@@ -121,6 +121,8 @@ type Process struct {
 	ready   func() error
 	log     string
 	running *exec.Cmd
+
+	afterStart, afterStop []func()
 }
 
 // Run starts the command and waits until it is ready.
@@ -152,6 +154,9 @@ func (p *Process) Start() {
 	}
 	p.running = cmd
 	Eventually(p.t, cmd.Path+" to start", p.ready)
+	for _, hook := range p.afterStart {
+		hook()
+	}
 }
 
 // Kill ends the process at once, as a crash would.
@@ -164,6 +169,9 @@ func (p *Process) Stop(signal syscall.Signal) {
 		p.Thaw()
 		_ = p.running.Wait() // reports only the signal
 		p.running = nil
+		for _, hook := range p.afterStop {
+			hook()
+		}
 	}
 }
 

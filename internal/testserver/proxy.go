@@ -8,6 +8,7 @@ import (
 	"hash/crc32"
 	"io"
 	"net"
+	"strconv"
 	"strings"
 
 	"github.com/redis/go-redis/v9"
@@ -51,13 +52,14 @@ func firstKey(args []any) string {
 }
 
 func readCommand(r *bufio.Reader) ([]any, error) {
-	var count, length int
-	if _, err := fmt.Fscanf(r, "*%d\n", &count); err != nil {
+	count, err := readLength(r)
+	if err != nil {
 		return nil, err
 	}
 	args := make([]any, count)
 	for i := range args {
-		if _, err := fmt.Fscanf(r, "$%d\n", &length); err != nil {
+		length, err := readLength(r)
+		if err != nil {
 			return nil, err
 		}
 		arg := make([]byte, length+len("\r\n"))
@@ -67,6 +69,15 @@ func readCommand(r *bufio.Reader) ([]any, error) {
 		args[i] = string(arg[:length])
 	}
 	return args, nil
+}
+
+// readLength reads the line that starts an array or a string.
+func readLength(r *bufio.Reader) (int, error) {
+	line, err := r.ReadString('\n')
+	if err != nil {
+		return 0, err
+	}
+	return strconv.Atoi(strings.TrimSpace(line[1:]))
 }
 
 func appendReply(buf []byte, reply any) []byte {

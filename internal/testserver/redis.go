@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 
 	goredis "github.com/redis/go-redis/v9"
 )
@@ -17,6 +18,11 @@ type Redis struct {
 	Port    int
 	Address string
 	Client  *goredis.Client
+
+	relays struct {
+		sync.Mutex
+		byPrelude map[string]*preludeRelay
+	}
 }
 
 // KeepKeys is a prelude for scripts that gives every key an hour more to live, so
@@ -53,6 +59,7 @@ func startRedis(t T, config []string, command func(configFile string) *exec.Cmd)
 	t.Helper()
 	r := &Redis{Port: Port(t)}
 	r.Address = Address(r.Port)
+	r.relays.byPrelude = map[string]*preludeRelay{}
 	dir := Dir(t)
 	file := filepath.Join(dir, "redis.conf")
 	text := fmt.Sprintf("bind 127.0.0.1\nport %d\ndir %s\n%s\n", r.Port, dir, strings.Join(config, "\n"))
