@@ -105,10 +105,13 @@ func (a *app) newZone(name string, d *definition) (*httplimit.Group, error) {
 	}
 	var newState, newOverrides bool
 	id := stateID{name, d.Algorithm}
+	sweeper := keep(a, sweeperID{}, limiter.NewSweeper, (*limiter.Sweeper).Close)
 	r.State = keep(a, id, func() *limiter.State {
+		state := limiter.NewState(r.Clock)
+		sweeper.Add(state)
 		newState = true
-		return limiter.NewState(r.Clock)
-	}, (*limiter.State).Close)
+		return state
+	}, sweeper.Remove)
 	if r.Shared != nil {
 		r.Overrides = keep(a, sharedOverridesID{id, r.Shared}, func() *override.Table {
 			table := override.NewShared(r.Shared, shared.Keyspace{Zone: name, Algorithm: d.Algorithm}, r.Clock, r.State.Wake)
@@ -240,6 +243,7 @@ var lasting = caddy.NewUsagePool()
 
 type (
 	linkID    [32]byte
+	sweeperID struct{}
 	historyID string
 	fileID    string
 	stateID   struct {

@@ -38,7 +38,7 @@ type term struct {
 func (d *definition) terms() []term {
 	shown := func(option string, value any) term { return term{option: option, value: fmt.Sprint(value)} }
 	var bans []string
-	for _, millis := range append([]int64{d.Ban}, d.RepeatBans...) {
+	for _, millis := range d.Bans {
 		bans = append(bans, rate.FormatDuration(millis))
 	}
 	return []term{
@@ -59,7 +59,7 @@ func (d *definition) terms() []term {
 		shown("count", fmt.Sprint(d.Count, d.Statuses)),
 		shown("reserve", map[bool]string{false: "on", true: "off"}[d.NoReserve]),
 		shown("reset_on", d.ResetOn),
-		shown("ban", strings.Join(bans, " ")),
+		shown("ban", cmp.Or(strings.Join(bans, " "), rate.FormatDuration(0))),
 		shown("max_wait", rate.FormatDuration(d.MaxWait)),
 		shown("mode", d.ModeText()),
 		shown("memory", d.MaxBytes),

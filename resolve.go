@@ -19,6 +19,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/meter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/reply"
@@ -194,20 +196,22 @@ func (h *Handler) resolveCosts(c *setting.Checker, r *zone.Rules) {
 }
 
 func (h *Handler) resolveBans(c *setting.Checker, r *zone.Rules) {
-	r.Ban = c.Millis("ban", string(h.Ban), 0)
+	last := c.Millis("ban", string(h.Ban), 0)
+	if last > 0 {
+		r.Bans = []int64{last}
+	}
 	switch {
 	case len(h.RepeatBans) > 0 && h.Ban == "":
 		c.Failf("repeat_bans", "there is no first ban; set ban too")
 	case len(h.RepeatBans) > maxRepeatBans:
 		c.Failf("ban", "%d durations are too many; the most is %d", 1+len(h.RepeatBans), 1+maxRepeatBans)
 	}
-	last := r.Ban
 	for _, duration := range h.RepeatBans {
 		next := c.Millis("repeat_bans", string(duration), 0)
 		if next < last {
 			c.Failf("ban", "%q is shorter than the ban before it; list them from the shortest, or write one duration without a space, as in 1h30m", duration)
 		}
-		r.RepeatBans, last = append(r.RepeatBans, next), next
+		r.Bans, last = append(r.Bans, next), next
 	}
 }
 
@@ -241,9 +245,9 @@ func (h *Handler) resolveCounting(c *setting.Checker, r *zone.Rules) {
 	}
 	r.NoReserve = h.Reserve != nil && !*h.Reserve
 
-	r.MaxWait = c.Millis("max_wait", string(h.MaxWait), 0)
-	if r.MaxWait > limiter.LongestWait {
-		c.Failf("max_wait", "%q is too long; the most is %s", h.MaxWait, rate.FormatDuration(limiter.LongestWait))
+	r.MaxWait, r.Guard = c.Millis("max_wait", string(h.MaxWait), 0), queue.DefaultGuard
+	if r.MaxWait > queue.LongestWait {
+		c.Failf("max_wait", "%q is too long; the most is %s", h.MaxWait, rate.FormatDuration(queue.LongestWait))
 	}
 	if strings.Contains(h.Mode, "{") {
 		r.ModeBy = c.Placeholder("mode", h.Mode)
@@ -276,7 +280,7 @@ func (h *Handler) resolveResetOn(c *setting.Checker, r *zone.Rules) {
 
 func (h *Handler) resolveStores(c *setting.Checker, d *definition) {
 	cmp.Or(h.Memory, &Memory{}).check(c, d)
-	d.OnError = setting.Keyword(c, "on_error", h.OnError, limiter.OnErrorLocal, limiter.OnErrorAllow, limiter.OnErrorDeny)
+	d.OnError = setting.Keyword(c, "on_error", h.OnError, backend.OnErrorLocal, backend.OnErrorAllow, backend.OnErrorDeny)
 
 	blocks := h.storeBlocks()
 	switch names := slices.Sorted(maps.Keys(blocks)); {
@@ -292,7 +296,7 @@ func (h *Handler) resolveLease(c *setting.Checker, r *zone.Rules) {
 	r.Lease = h.Lease
 	switch {
 	case !r.Lease:
-	case r.Ban > 0:
+	case r.HasBans():
 		c.Failf("lease", "it does not go with ban, since leased quota that nobody has spent could start one; remove one of them")
 	case r.Count != limiter.CountPassed:
 		c.Failf("lease", "it does not go with count %s, for which the store must see every request; remove one of them", r.Count)

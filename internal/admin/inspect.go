@@ -31,7 +31,7 @@ func inspect(z *zone.Zone, r *http.Request) (Usage, error) {
 		return Usage{}, storeFailed(z, err)
 	}
 	_ = z.Limiter.Overrides.Refresh() // failing that, it shows what this node goes by
-	found, err := z.Limiter.Standing(request)
+	found, err := z.Limiter.Standing(&request)
 	if err != nil {
 		return Usage{}, storeFailed(z, err)
 	}

@@ -92,7 +92,7 @@ func bans(s *scan) (list []Ban, err error) {
 		}
 	}
 	slices.SortFunc(list, func(a, b Ban) int { return longerFirst(a.Identity, a.Term, b.Identity, b.Term) })
-	if err != nil || s.zone.Ban == 0 || s.limit == 0 {
+	if err != nil || !s.zone.HasBans() || s.limit == 0 {
 		return list, err
 	}
 	found, err := s.leaders(func(f store.Found) int64 { return f.BanLeft })

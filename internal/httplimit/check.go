@@ -18,7 +18,7 @@ type zoneCheck struct {
 	cost    int64
 
 	decision   decision.Decision
-	hold       *limiter.Hold // nil if it has no slot, and its charge can never change
+	reserved   *limiter.Reservation // nil if it has no slot, and its charge can never change
 	next       *zoneCheck
 	retryAfter int32 // seconds, as sent; 0 for none
 	problem    body.Problem
@@ -52,22 +52,19 @@ func (v *zoneCheck) styles() headers.Styles {
 }
 
 // needsWatching reports whether anything is to be done when the headers leave: a charge
-// that others see as open is to be closed, a single-valued field kept from an upstream's,
+// that others see as pending is to be closed, a single-valued field kept from an upstream's,
 // a field kept off a redirect, or the length of a response noted that holds a slot.
 func (v *zoneCheck) needsWatching() bool {
-	return v.hold != nil && (v.handler.zone.Settles() || v.hold.Unconfirmed()) || v.styles()&^headers.Draft10 != 0 || v.hasSlot()
+	return v.reserved != nil && (v.handler.zone.Settles() || v.reserved.Unconfirmed()) || v.styles()&^headers.Draft10 != 0 || v.reserved.HasSlot()
 }
 
-func (v *zoneCheck) hasSlot() bool { return v.hold != nil && v.hold.HasSlot() }
-
 // update takes the decision that a correction gave, and reports whether there is one.
-func (v *zoneCheck) update(d decision.Decision) bool {
-	if d.Outcome == decision.Undecided {
-		return false
+func (v *zoneCheck) update(d decision.Decision, known bool) bool {
+	if known {
+		d.Waited = v.decision.Waited
+		v.decision = d
 	}
-	d.Waited = v.decision.Waited
-	v.decision = d
-	return true
+	return known
 }
 
 func (v *zoneCheck) reportBan(c *client) {
@@ -108,9 +105,9 @@ func (v *zoneCheck) makeWayFor(later *zoneCheck) (paid int64) {
 	switch {
 	case v.isFinalFor(later) && v.decision.Outcome == decision.Allowed:
 		return v.cost
-	case v.hold != nil:
-		v.hold.Cancel()
-		return v.hold.Paid()
+	case v.reserved != nil:
+		v.reserved.Cancel()
+		return v.reserved.Paid
 	}
 	return 0
 }

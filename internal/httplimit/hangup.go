@@ -10,7 +10,7 @@ import (
 // maxReadAhead bounds the body that a waiting request holds in memory.
 const maxReadAhead = 64 << 10
 
-// readAhead reads a request's body while the request waits in line. Over HTTP/1, Go
+// readAhead reads a request's body while the request waits in a queue. Over HTTP/1, Go
 // notices that a client has left only once that has been read.
 type readAhead struct {
 	request *http.Request

@@ -62,7 +62,7 @@ func (s *requestState) MarshalLogObject(entry zapcore.ObjectEncoder) error {
 	return entry.AddObject(moduleName, zap.DictObject(zap.String("zone", v.handler.zone.Name), zap.Stringer("decision", v.verdict()), waited))
 }
 
-// waited returns the time that the request has spent in the lines of all zones.
+// waited returns the time that the request has spent in the queues of all zones.
 func (s *requestState) waited() (total time.Duration) {
 	for v := &s.first; v != nil; v = v.next {
 		total += time.Duration(v.decision.Waited) * time.Millisecond

@@ -69,7 +69,7 @@ type claim struct {
 	keyless   bool
 	values    key.Values
 	problem   body.Problem
-	onWait    func() // nil unless something is to be done before it waits in line
+	onWait    func() // nil unless something is to be done before it waits in a queue
 }
 
 // identify reads the request. It returns false for one that passes uncounted, whatever operators have done.
@@ -111,7 +111,7 @@ func (h *Handler) decide(s *requestState, r *http.Request, c *claim) *zoneCheck 
 	v := zoneCheck{handler: h, plan: c.plan, key: c.key.Digest, cost: h.cost(c.values), problem: c.problem, observing: c.observing, pastBackend: h.isPastBackend(r)}
 	asked := c.request()
 	asked.Refundable = z.followed()
-	asked.Last = asked.Refundable && z.Ban > 0 && !h.place.MayMeetAnother(r)
+	asked.Last = asked.Refundable && z.HasBans() && !h.place.MayMeetAnother(r)
 
 	// A request that passes a zone twice is charged its highest cost, once, and holds one slot.
 	earlier := s.find(z, v.key)
@@ -137,7 +137,7 @@ func (h *Handler) decide(s *requestState, r *http.Request, c *claim) *zoneCheck 
 	case c.keyless:
 		v.decision.Outcome = decision.Keyless
 	default:
-		v.decision, v.hold = z.Limiter.Take(r.Context(), asked)
+		v.decision, v.reserved = z.Limiter.Take(r.Context(), &asked)
 	}
 	if v.decision.Outcome == decision.Unlimited {
 		return nil
@@ -185,7 +185,7 @@ func (w *watcher) headersLeaving(status int) {
 	// That draft has no fields on a redirect, where a quota of 0 could keep the client from following it.
 	v.redirected = status/100 == 3 && v.styles()&headers.Draft12 != 0
 	s.fields.NoteUpstream(w.Header())
-	settled := v.hold != nil && v.update(w.settle(status))
+	settled := v.reserved != nil && v.update(w.settle(status))
 	if settled {
 		v.reportBan(&w.settlement.client)
 	}
@@ -193,7 +193,7 @@ func (w *watcher) headersLeaving(status int) {
 		s.writeFields(w.Header())
 	}
 	s.fields.KeepTighter(w.Header())
-	if v.hasSlot() || w.isMetering() {
+	if v.reserved.HasSlot() || w.isMetering() {
 		w.expectLastByte(status)
 	}
 }
@@ -206,11 +206,9 @@ func (w *watcher) responseEnded(whole bool) {
 	w.check.responseEnded()
 }
 
-// responseEnded lets a charge stand that is still open, because nothing watched it
+// responseEnded lets a charge stand that is still pending, because nothing watched it
 // or after a panic. A slot is held until now.
 func (v *zoneCheck) responseEnded() {
 	v.answered = true
-	if v.hold != nil {
-		v.hold.End()
-	}
+	v.reserved.End()
 }

@@ -55,12 +55,12 @@ func askUncompressed(r *http.Request) (restore func()) {
 func (w *watcher) isMetering() bool { return w.settlement != nil && w.settlement.meter != nil }
 
 // settle closes the charge by what the response's head says, or has its body read for that.
-func (w *watcher) settle(status int) decision.Decision {
+func (w *watcher) settle(status int) (decision.Decision, bool) {
 	v := w.check
-	z, hold := v.handler.zone, v.hold
+	z, reserved := v.handler.zone, v.reserved
 	if !z.Settles() {
-		hold.Close() // no zone can refuse the request any more
-		return decision.Decision{}
+		reserved.Close() // no zone can refuse the request any more
+		return decision.Decision{}, false
 	}
 
 	stated, refuser := w.Header().Get(z.CostHeader), w.state.refuser()
@@ -68,22 +68,22 @@ func (w *watcher) settle(status int) decision.Decision {
 		// The backend has done its work, so it is its answer that counts, and not the refusal.
 		status, stated = refuser.handler.backendAnswer(w.request, z.CostHeader)
 	}
-	cost, byStatus := z.ReadCost("cost_header", stated, hold.Cost()), z.Count == limiter.CountStatus
+	cost, byStatus := z.ReadCost("cost_header", stated, reserved.Cost), z.Count == limiter.CountStatus
 
 	switch counts := !byStatus || isListed(z.Statuses, status); {
 	case counts && refuser == nil && w.startMeter(status):
-		return decision.Decision{}
+		return decision.Decision{}, false
 	case !byStatus:
-		return hold.Settle(cost)
+		return reserved.Settle(cost)
 	case counts:
-		return hold.SettleMatch(cost)
+		return reserved.SettleMatch(cost)
 	case !z.NoReserve && (status == statusClientGone || errors.Is(w.request.Context().Err(), context.Canceled)):
 		// The status may be the hang-up's doing, and hanging up must dodge no count.
-		return hold.Settle(cost)
+		return reserved.Settle(cost)
 	case w.settlement.mayForgive && isListed(z.ResetOn, status):
-		return hold.Forgive()
+		return reserved.Forgive()
 	}
-	return hold.Settle(0)
+	return reserved.Settle(0)
 }
 
 // startMeter reports whether there is a body from an upstream to read the cost from.
@@ -100,8 +100,8 @@ func (w *watcher) startMeter(status int) bool {
 	return true
 }
 
-func (w *watcher) settleByMeter(whole bool) decision.Decision {
-	s, hold := w.settlement, w.check.hold
+func (w *watcher) settleByMeter(whole bool) (decision.Decision, bool) {
+	s, reserved := w.settlement, w.check.reserved
 	found := s.meter.Close()
 	s.meter = nil
 
@@ -114,7 +114,7 @@ func (w *watcher) settleByMeter(whole bool) decision.Decision {
 			w.check.handler.zone.warnUnreported()
 		}
 		// An event stands for about one token, so leaving before the usage comes saves little.
-		cost = max(hold.Cost(), min(found.Usage+found.Events, algorithms.MaxUsage))
+		cost = max(reserved.Cost, min(found.Usage+found.Events, algorithms.MaxUsage))
 	}
-	return hold.EndAt(cost, w.check.handler.zone.Count == limiter.CountStatus)
+	return reserved.EndAt(cost, w.check.handler.zone.Count == limiter.CountStatus)
 }

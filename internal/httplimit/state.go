@@ -73,7 +73,7 @@ func (s *requestState) find(z *Group, key store.Key) *zoneCheck {
 // holdsSlot looks at replaced checks too, since one whose charge is final keeps its slot.
 func (s *requestState) holdsSlot(z *Group, key store.Key) bool {
 	for v := &s.first; v != nil; v = v.next {
-		if v.hasSlot() && v.handler.zone == z && v.key == key {
+		if v.reserved.HasSlot() && v.handler.zone == z && v.key == key {
 			return true
 		}
 	}
@@ -93,16 +93,16 @@ func (s *requestState) refuser() *zoneCheck {
 // refundBefore gives back what earlier zones have charged a request that is being refused.
 func (s *requestState) refundBefore(refuser *zoneCheck) {
 	for v := range s.checks {
-		if v.hold != nil && !v.isFinalFor(refuser) && v.handler.zone.Count != limiter.CountAttempts {
-			v.update(v.hold.Cancel())
+		if v.reserved != nil && !v.isFinalFor(refuser) && v.handler.zone.Count != limiter.CountAttempts {
+			v.update(v.reserved.Cancel())
 		}
 	}
 }
 
-// hasUnconfirmed reports whether any charge counts as open only because a later zone might refuse.
+// hasUnconfirmed reports whether any charge counts as pending only because a later zone might refuse.
 func (s *requestState) hasUnconfirmed() bool {
 	for v := range s.checks {
-		if v.hold != nil && v.hold.Unconfirmed() {
+		if v.reserved.Unconfirmed() {
 			return true
 		}
 	}
@@ -111,9 +111,7 @@ func (s *requestState) hasUnconfirmed() bool {
 
 func (s *requestState) confirmCharges() {
 	for v := range s.checks {
-		if v.hold != nil {
-			v.hold.Confirm()
-		}
+		v.reserved.Confirm()
 	}
 }
 

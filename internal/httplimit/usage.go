@@ -36,7 +36,7 @@ func (g *Group) addUsage(usage *reply.Usage, w http.ResponseWriter, r *http.Requ
 	case c.keyless:
 		return reply.Keyless
 	}
-	d, err := g.Limiter.Standing(c.request())
+	d, err := g.Limiter.Usage(new(c.request()))
 	if err != nil {
 		return reply.Unavailable
 	}

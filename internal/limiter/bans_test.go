@@ -7,33 +7,36 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
 func TestARepeatBanIsLongerWhicheverCallIsLate(t *testing.T) {
-	stories := map[string]lineStory{}
+	stories := map[string]queueStory{}
 	for late := range int64(4) {
-		for fate, p := range map[string]passage{"is lost": {lost: errLost}, "is never sent": {unsent: shared.Unsent{Cause: shared.ErrBusy}}} {
-			stories[fmt.Sprint("call ", late+1, " ", fate)] = lineStory{Policy{Ban: 60_000, RepeatBans: []int64{hour, 24 * hour}}, per(1, 1000), func(w *waitingRoom) {
+		for fate, p := range map[string]limitertest.Network{"is lost": {Lost: limitertest.ErrLost}, "is never sent": {Unsent: shared.Unsent{Cause: shared.ErrBusy}}} {
+			stories[fmt.Sprint("call ", late+1, " ", fate)] = queueStory{Policy{Bans: []int64{60_000, hour, 24 * hour}}, per(1, 1000), func(w *waitingRoom) {
 				expect(w.T, w.passes(w.a, 1, 2), decision.Refused, 60_000)
 				for _, lasting := range []int64{hour, 24 * hour} {
 					time.Sleep(2 * time.Hour)
 					w.passes(w.a, 1, 1)
 					var calls atomic.Int64
-					w.a.network.Store(new(func(*store.Op) passage { return map[bool]passage{true: p}[calls.Add(1) == late+1] }))
+					w.a.OverEach(func(*store.Op) limitertest.Network {
+						return map[bool]limitertest.Network{true: p}[calls.Add(1) == late+1]
+					})
 					w.passes(w.a, 0, 1)
-					w.a.over(passage{})
+					w.a.Over(limitertest.Network{})
 					expect(w.T, w.send(w.b, 1), decision.Refused, lasting)
 				}
 			}}
 		}
 	}
-	tellOfLines(t, []string{"redis", "postgres"}, stories)
+	tellOfQueues(t, []string{"redis", "postgres"}, stories)
 }
 
 func TestChargesThatALaterZoneMayGiveBackStartNoBanOnAnyNode(t *testing.T) {
-	inEveryStore(t, map[string]story{"": {Policy{Ban: hour}, per(2, 24*hour), func(p pair) {
+	inEveryStore(t, map[string]story{"": {Policy{Bans: []int64{hour}}, per(2, 24*hour), func(p pair) {
 		p.a.refundable, p.b.refundable = true, true
 		first, second := p.a.take(1), p.a.take(1)
 		expect(p.T, p.b.take(1), decision.Busy, 1000)

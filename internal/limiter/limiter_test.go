@@ -9,8 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
@@ -20,13 +21,14 @@ import (
 // node is a zone with a limit of 2 a minute, on a clock that nodes share.
 type node struct {
 	*Limiter
+	store                  *shared.Store // nil in memory, and on synctest's clock
 	limits                 *store.Limits
 	refundable             bool
 	calls, busy, fallbacks atomic.Int64
 	stalled                atomic.Pointer[chan struct{}] // answers wait for it
 }
 
-func (n *node) StoreAnswered(_ time.Duration, err error) {
+func (n *node) observe(_ time.Duration, err error) {
 	stalled := n.stalled.Load()
 	n.calls.Add(1)
 	if errors.Is(err, shared.ErrBusy) {
@@ -37,11 +39,11 @@ func (n *node) StoreAnswered(_ time.Duration, err error) {
 	}
 }
 
-func (n *node) FellBack() { n.fallbacks.Add(1) }
+func (n *node) storeUp() bool { return n.store.Up(shared.KeyspaceOf(n.limits)) }
 
-func (n *node) storeUp() bool { return n.Shared.Up(shared.KeyspaceOf(n.limits)) }
+const maxQueue, hour = 1000, limitertest.Hour
 
-const maxQueue = 1000
+var per = limitertest.Per
 
 func newClock() *atomic.Int64 {
 	clock := new(atomic.Int64)
@@ -53,34 +55,47 @@ func newNode(t *testing.T, policy Policy, clock *atomic.Int64, server *testserve
 	if server == nil {
 		return nodeOn(t, policy, clock.Load, nil)
 	}
-	o := redis.Options{Addresses: []string{server.Address}, Prefix: "srl", Clock: clock.Load, Prelude: testserver.KeepKeys}
+	o := redis.Options{Addresses: []string{server.KeepingKeys()}, Prefix: "srl", Clock: clock.Load}
 	return nodeOn(t, policy, clock.Load, shared.New(shared.Options{Timeout: timeout, MaxQueue: maxQueue}, o.Open))
 }
 
 // nodeOn takes over a shared store, if there is one.
 func nodeOn(t *testing.T, policy Policy, clock func() int64, s *shared.Store) *node {
-	n := &node{limits: &store.Limits{Zone: "z", MaxEntries: 100, Windows: []algorithms.Window{{Limit: 2, Size: 60_000}}}}
-	state := NewState(clock)
-	t.Cleanup(state.Close)
-	if s != nil {
-		t.Cleanup(s.Close)
+	if s == nil {
+		return nodeOver(policy, clock, nil)
 	}
-	policy.MaxBytes = 1 << 20
-	n.Limiter = New(policy, state, s, nil, n)
+	t.Cleanup(s.Close)
+	n := nodeOver(policy, clock, s)
+	n.store = s
+	return n
+}
+
+func nodeOver(policy Policy, clock func() int64, s backend.SharedStore) *node {
+	n := &node{limits: &store.Limits{Zone: "z", MaxEntries: 100, Windows: per(2, 60_000)}}
+	policy.MaxBytes = cmp.Or(policy.MaxBytes, 1<<20)
+	n.Limiter = New(policy, NewState(clock), nil, s, n.observe)
 	return n
 }
 
 // ticket is all that a take gives.
 type ticket struct {
 	decision.Decision
-	*Hold
+	*Reservation
 }
 
 func (n *node) ask(ctx context.Context, r Request) ticket {
 	r.Limits = cmp.Or(r.Limits, n.limits)
-	d, h := n.Take(ctx, r)
-	return ticket{d, h}
+	d, reserved := n.Take(ctx, &r)
+	if d.Source == decision.FromFallback {
+		n.fallbacks.Add(1)
+	}
+	return ticket{d, reserved}
 }
+
+// known returns what a correction says of its key, which is the zero Decision if it says nothing.
+func known(d decision.Decision, _ bool) decision.Decision { return d }
+
+func answered(_ decision.Decision, ok bool) bool { return ok }
 
 func (n *node) take(key byte) ticket {
 	return n.ask(context.Background(), Request{Key: store.Key{key}, Cost: 1, Refundable: n.refundable})
@@ -136,7 +151,7 @@ func TestARefusalIsRepeatedForEqualLimitsButNotAfterAReload(t *testing.T) {
 	n.limits = new(*n.limits)
 	expect(t, n.take(1), decision.Refused, 60_000)
 	repeated := n.calls.Load()
-	n.Limiter = New(n.Policy, n.state, n.Shared, nil, n)
+	n.Limiter = New(n.Policy, n.state, nil, n.store, n.observe)
 	expect(t, n.take(1), decision.Refused, 60_000)
 	if reloaded := n.calls.Load(); repeated != 3 || reloaded != 4 {
 		t.Errorf("%d calls, and %d after the reload; want 3 and 4", repeated, reloaded)
@@ -145,7 +160,7 @@ func TestARefusalIsRepeatedForEqualLimitsButNotAfterAReload(t *testing.T) {
 
 func TestARefundGoesToTheStoreThatTookTheCharge(t *testing.T) {
 	server := testserver.StartRedis(t)
-	n := newNode(t, Policy{OnError: OnErrorLocal}, newClock(), server, time.Minute)
+	n := newNode(t, Policy{OnError: backend.OnErrorLocal}, newClock(), server, time.Minute)
 	n.refundable = true
 	n.take(1)
 	server.Do("config", "set", "maxmemory", 1)
@@ -153,7 +168,7 @@ func TestARefundGoesToTheStoreThatTookTheCharge(t *testing.T) {
 	server.Do("config", "set", "maxmemory", 0)
 	await(t, "the store", n.storeUp)
 
-	refunded := inFallback.Settle(0)
+	refunded := known(inFallback.Settle(0))
 	usage, err := n.Inspect(store.Key{1}, n.limits)
 	if refunded.Outcome != decision.Allowed || refunded.Status(0).Used != 0 || err != nil || usage.Status(0).Used != 1 {
 		t.Errorf("the fallback has %+v, and the store %+v, %v", refunded, usage, err)
@@ -161,10 +176,10 @@ func TestARefundGoesToTheStoreThatTookTheCharge(t *testing.T) {
 }
 
 func TestAFullQueueNeverLiftsTheLimit(t *testing.T) {
-	for onError, want := range map[OnError][3]decision.Outcome{
-		OnErrorLocal: {decision.Allowed, decision.Allowed, decision.Refused},
-		OnErrorAllow: {decision.Allowed, decision.Allowed, decision.Refused},
-		OnErrorDeny:  {decision.Unavailable, decision.Unavailable, decision.Unavailable},
+	for onError, want := range map[backend.OnError][3]decision.Outcome{
+		backend.OnErrorLocal: {decision.Allowed, decision.Allowed, decision.Refused},
+		backend.OnErrorAllow: {decision.Allowed, decision.Allowed, decision.Refused},
+		backend.OnErrorDeny:  {decision.Unavailable, decision.Unavailable, decision.Unavailable},
 	} {
 		server := testserver.StartRedis(t)
 		n := newNode(t, Policy{OnError: onError}, newClock(), server, time.Minute)
@@ -197,7 +212,7 @@ func TestAnObservedRequestNeverWaits(t *testing.T) {
 	n.take(1)
 	observed := n.ask(t.Context(), Request{Key: store.Key{1}, Cost: 1, Observing: true})
 	expect(t, observed, decision.Allowed, 0)
-	if d := observed.SettleMatch(1); d.Status(0).Used != 3 {
+	if d := known(observed.SettleMatch(1)); d.Status(0).Used != 3 {
 		t.Errorf("after a counted status: %+v", d)
 	}
 }
@@ -207,7 +222,7 @@ func TestAPlainDecisionAllocatesNothing(t *testing.T) {
 	n := newNode(t, Policy{Count: CountPassed}, clock, nil, 0)
 	if allocations := testing.AllocsPerRun(100, func() {
 		clock.Add(20_000)
-		n.Take(context.Background(), Request{Limits: n.limits, Cost: 1})
+		n.Take(context.Background(), &Request{Limits: n.limits, Cost: 1})
 	}); allocations != 0 {
 		t.Errorf("%v allocations", allocations)
 	}

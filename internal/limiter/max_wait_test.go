@@ -10,25 +10,24 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-type lineStory struct {
+type queueStory struct {
 	policy Policy
 	rates  []algorithms.Window
 	tell   func(w *waitingRoom)
 }
 
-// tellOfLines tells each story with the log, in the named stores. "alone" is a zone in memory.
-func tellOfLines(t *testing.T, stores []string, stories map[string]lineStory) {
+// tellOfQueues tells each story with the log, in the named stores. "alone" is a zone in memory.
+func tellOfQueues(t *testing.T, stores []string, stories map[string]queueStory) {
 	for _, name := range stores {
 		t.Run(name, func(t *testing.T) {
-			var s *timelessStore
-			if name != "alone" {
-				s = startTimeless(t, name)
-			}
+			s := startUnlessAlone(t, name)
 			for title, story := range stories {
 				t.Run(title, func(t *testing.T) {
 					inFleetOf(t, s, story.policy, algorithms.Log, story.rates, func(f *fleet) { story.tell(f.waitingRoom()) })
@@ -38,31 +37,38 @@ func tellOfLines(t *testing.T, stores []string, stories map[string]lineStory) {
 	}
 }
 
+func startUnlessAlone(t *testing.T, name string) *limitertest.Store {
+	if name == "alone" {
+		return nil
+	}
+	return limitertest.Start(t, name)
+}
+
 var allStores = []string{"alone", "redis", "postgres"}
 
 func TestWaitingForRoom(t *testing.T) {
 	t.Parallel()
-	tellOfLines(t, allStores, map[string]lineStory{
+	tellOfQueues(t, allStores, map[string]queueStory{
 		"ten at once": {Policy{MaxWait: 2500}, per(2, 1000), func(w *waitingRoom) {
 			w.arriveAll("abcdefghij")
 			w.expect("a passes at 0s", "b passes at 0s", "g is refused at 0s", "h is refused at 0s", "i is refused at 0s", "j is refused at 0s")
 			expect(w.T, w.ticket("j"), decision.Refused, 3000)
-			w.hasUsed(2)
+			w.HasUsed(2)
 			time.Sleep(time.Minute)
 			w.expect("c passes at 1s", "d passes at 1s", "e passes at 2s", "f passes at 2s")
 			if waited := fmt.Sprint(w.ticket("a").Waited, w.ticket("f").Waited, w.ticket("g").Waited); waited != "0 2000 0" {
 				w.Errorf("they waited for %s ms", waited)
 			}
 		}},
-		"ten at once, with margins": {Policy{MaxWait: 2500}, per(2, 1000), func(w *waitingRoom) {
-			w.keepsMargins()
+		"ten at once, with a guard interval": {Policy{MaxWait: 2500}, per(2, 1000), func(w *waitingRoom) {
+			w.keepsGuard()
 			w.arriveAll("abcdefghij")
 			w.expect("a passes at 0s", "b passes at 0s", "g is refused at 0s", "h is refused at 0s", "i is refused at 0s", "j is refused at 0s")
 			time.Sleep(time.Minute)
 			w.expect("c passes at 1.017s", "d passes at 1.017s", "e passes at 2.032s", "f passes at 2.032s")
 		}},
-		"margins cost no request its turn": {Policy{MaxWait: 3000, Ban: hour}, per(100, 1000), func(w *waitingRoom) {
-			w.keepsMargins()
+		"the guard interval refuses no request": {Policy{MaxWait: 3000, Bans: []int64{hour}}, per(100, 1000), func(w *waitingRoom) {
+			w.keepsGuard()
 			var requests sync.WaitGroup
 			for range 400 {
 				requests.Go(func() { w.passes(w.a, 1, 1) })
@@ -70,8 +76,8 @@ func TestWaitingForRoom(t *testing.T) {
 			}
 			requests.Wait()
 		}},
-		"nor one whose wait is just max_wait": {Policy{MaxWait: 1000, Ban: hour}, per(1, 1000), func(w *waitingRoom) {
-			w.keepsMargins()
+		"nor one whose wait is just max_wait": {Policy{MaxWait: 1000, Bans: []int64{hour}}, per(1, 1000), func(w *waitingRoom) {
+			w.keepsGuard()
 			w.passes(w.a, 5, 5)
 		}},
 		"a waiter hangs up": {Policy{MaxWait: 2500}, append(per(1, 1000), per(9, hour)...), func(w *waitingRoom) {
@@ -82,8 +88,8 @@ func TestWaitingForRoom(t *testing.T) {
 			synctest.Wait()
 			w.arrive("e", 1)
 			time.Sleep(time.Minute)
-			w.expect("a passes at 0s", "b is crowded out at 0s", "c passes at 1s", "d is refused at 0s", "e passes at 2s")
-			w.hasUsed(3)
+			w.expect("a passes at 0s", "b is held back at 0s", "c passes at 1s", "d is refused at 0s", "e passes at 2s")
+			w.HasUsed(3)
 		}},
 		"turns follow the log's entries": {Policy{MaxWait: 5000}, per(30, 60_000), func(w *waitingRoom) {
 			for range 30 {
@@ -111,17 +117,17 @@ func TestWaitingForRoom(t *testing.T) {
 		}},
 		"a plan with room for all ahead passes": {Policy{MaxWait: 2500}, per(1, 1000), func(w *waitingRoom) {
 			w.arriveAll("ab")
-			w.arriveAt(w.a, "pro", Request{Cost: 1, Limits: w.limits.WithRates(per(10, 1000))})
+			w.arriveAt(w.a, "pro", Request{Cost: 1, Limits: w.Limits.WithRates(per(10, 1000))})
 			time.Sleep(time.Minute)
 			w.expect("a passes at 0s", "b passes at 1s", "pro passes at 0s")
 		}},
-		"neither waiting nor a long line starts a ban": {Policy{MaxWait: 1500, Ban: hour}, per(1, 1000), func(w *waitingRoom) {
+		"neither waiting nor a long queue starts a ban": {Policy{MaxWait: 1500, Bans: []int64{hour}}, per(1, 1000), func(w *waitingRoom) {
 			w.arriveAll("abc")
 			time.Sleep(2 * time.Second)
 			w.arrive("d", 1)
 			w.expect("a passes at 0s", "b passes at 1s", "c is refused at 0s", "d passes at 2s")
 		}},
-		"a request that is too early by itself does, and then none waits": {Policy{MaxWait: 5000, Ban: 2000}, per(1, 6000), func(w *waitingRoom) {
+		"a request that is too early by itself does, and then none waits": {Policy{MaxWait: 5000, Bans: []int64{2000}}, per(1, 6000), func(w *waitingRoom) {
 			w.arriveAll("ab")
 			time.Sleep(4 * time.Second)
 			w.arrive("c", 1)
@@ -130,12 +136,12 @@ func TestWaitingForRoom(t *testing.T) {
 		"only a request that is too early by itself is an attempt": {Policy{MaxWait: 1500, Count: CountAttempts}, append(per(1, 1000), per(2, hour)...), func(w *waitingRoom) {
 			w.arriveAll("abc")
 			time.Sleep(time.Minute)
-			w.hasUsed(2)
+			w.HasUsed(2)
 			w.arrive("d", 1)
-			w.hasUsed(3)
+			w.HasUsed(3)
 			w.expect("a passes at 0s", "b passes at 1s", "c is refused at 0s", "d is refused at 1m0s")
 		}},
-		"an observed request never waits, and starts no ban where it would have": {Policy{MaxWait: 1500, Ban: hour}, per(1, 1000), func(w *waitingRoom) {
+		"an observed request never waits, and starts no ban where it would have": {Policy{MaxWait: 1500, Bans: []int64{hour}}, per(1, 1000), func(w *waitingRoom) {
 			w.arrive("a", 1)
 			w.arriveAt(w.a, "b", Request{Cost: 1, Observing: true})
 			w.expect("a passes at 0s", "b is refused at 0s")
@@ -147,19 +153,19 @@ func TestWaitingForRoom(t *testing.T) {
 			time.Sleep(time.Second)
 			w.ticket("a").Cancel()
 			time.Sleep(time.Second)
-			if err := w.a.Reset(w.key, w.limits); err != nil {
+			if err := w.a.Reset(w.Key, w.Limits); err != nil {
 				w.Error(err)
 			}
 			w.expect("a passes at 0s", "b passes at 1s", "c passes at 2s")
 		}},
-		"max_wait bounds the wait for open charges too": {Policy{MaxWait: 20_000, Count: CountStatus}, per(1, hour), func(w *waitingRoom) {
+		"max_wait bounds the wait for pending charges too": {Policy{MaxWait: 20_000, Count: CountStatus}, per(1, hour), func(w *waitingRoom) {
 			w.arriveAll("abc")
 			time.Sleep(15 * time.Second)
 			w.ticket("a").Settle(0)
 			time.Sleep(time.Minute)
 			w.ticket("b").SettleMatch(1)
 			w.arrive("d", 1)
-			w.expect("a passes at 0s", "b passes at 15s", "c is crowded out at 20s", "d is refused at 1m15s")
+			w.expect("a passes at 0s", "b passes at 15s", "c is held back at 20s", "d is refused at 1m15s")
 		}},
 		"a late cost can bring a turn forward, or put it out of reach": {Policy{MaxWait: 5000, LateCosts: true}, per(10, hour), func(w *waitingRoom) {
 			w.arrive("a", 10)
@@ -182,10 +188,10 @@ func TestWaitingForRoom(t *testing.T) {
 }
 
 func TestWaitingWithASharedStore(t *testing.T) {
-	outage := func(onError OnError, want ...string) lineStory {
-		return lineStory{Policy{MaxWait: 5000, OnError: onError}, per(1, 1000), func(w *waitingRoom) {
+	outage := func(onError backend.OnError, want ...string) queueStory {
+		return queueStory{Policy{MaxWait: 5000, OnError: onError}, per(1, 1000), func(w *waitingRoom) {
 			w.arriveAll("abc")
-			w.a.over(passage{unsent: shared.ErrDown})
+			w.a.Over(limitertest.Down)
 			time.Sleep(time.Minute)
 			w.expect(append([]string{"a passes at 0s"}, want...)...)
 			if got := w.a.fallbacks.Load(); got != 2 {
@@ -193,12 +199,12 @@ func TestWaitingWithASharedStore(t *testing.T) {
 			}
 		}}
 	}
-	tellOfLines(t, []string{"memory"}, map[string]lineStory{
-		"an outage under local": outage(OnErrorLocal, "b passes at 1s", "c passes at 2s"),
-		"an outage under allow": outage(OnErrorAllow, "b is unchecked at 1s", "c is unchecked at 1s"),
-		"an outage under deny":  outage(OnErrorDeny, "b is unavailable at 1s", "c is unavailable at 1s"),
+	tellOfQueues(t, []string{"memory"}, map[string]queueStory{
+		"an outage under local": outage(backend.OnErrorLocal, "b passes at 1s", "c passes at 2s"),
+		"an outage under allow": outage(backend.OnErrorAllow, "b is unchecked at 1s", "c is unchecked at 1s"),
+		"an outage under deny":  outage(backend.OnErrorDeny, "b is unavailable at 1s", "c is unavailable at 1s"),
 		"a turn that another node takes away is refused once that is known": {Policy{MaxWait: 1500}, per(1, 1000), func(w *waitingRoom) {
-			w.a.over(passage{back: time.Millisecond})
+			w.a.Over(limitertest.Network{Back: time.Millisecond})
 			w.passes(w.b, 1, 1)
 			w.arrive("a", 1)
 			w.arriveAt(w.b, "b", Request{Cost: 1})
@@ -206,7 +212,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 			w.expect("a is refused at 1.002s", "b passes at 1s")
 		}},
 		"a turn that was just in time may come a little late": {Policy{MaxWait: 2000}, per(1, 1000), func(w *waitingRoom) {
-			w.a.over(passage{there: time.Millisecond, back: time.Millisecond})
+			w.a.Over(limitertest.Network{There: time.Millisecond, Back: time.Millisecond})
 			w.arriveAll("abc")
 			time.Sleep(time.Minute)
 			for _, name := range []string{"a", "b", "c"} {
@@ -218,7 +224,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 		"a dear request that is being turned away takes no cheap one with it": {Policy{MaxWait: 1500}, per(10, 1000), func(w *waitingRoom) {
 			w.passes(w.a, 10, 10)
 			w.arrive("a", 1)
-			w.a.over(passage{back: 2 * time.Millisecond})
+			w.a.Over(limitertest.Network{Back: 2 * time.Millisecond})
 			w.arrive("endless", 1_000_000)
 			w.arrive("dear", 10)
 			w.arrive("b", 1)
@@ -227,18 +233,18 @@ func TestWaitingWithASharedStore(t *testing.T) {
 		}},
 		"another plan's room wakes nobody": {Policy{MaxWait: 60_000}, per(1, 1000), func(w *waitingRoom) {
 			w.arriveAll("abcdefghij")
-			calls := w.a.calls.Load()
-			w.arriveAt(w.a, "pro", Request{Cost: 1, Limits: w.limits.WithRates(per(100, 1000))})
-			w.hasCalled(w.a, calls+2)
+			calls := w.a.Calls.Load()
+			w.arriveAt(w.a, "pro", Request{Cost: 1, Limits: w.Limits.WithRates(per(100, 1000))})
+			w.HasCalled(w.a.Link, calls+2)
 			time.Sleep(time.Minute)
 		}},
-		"a flood behind a full line barely reaches the store": {Policy{MaxWait: 1500}, per(1, 1000), func(w *waitingRoom) {
+		"a flood behind a full queue barely reaches the store": {Policy{MaxWait: 1500}, per(1, 1000), func(w *waitingRoom) {
 			w.arriveAll("ab")
 			for range 400 {
 				w.passes(w.a, 0, 10)
 				time.Sleep(time.Millisecond)
 			}
-			w.hasCalled(w.a, 2+4)
+			w.HasCalled(w.a.Link, 2+4)
 			time.Sleep(time.Second)
 		}},
 	})
@@ -246,7 +252,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 
 func TestTheMostThatWait(t *testing.T) {
 	t.Parallel()
-	tellOfLines(t, []string{"memory"}, map[string]lineStory{"": {Policy{MaxWait: LongestWait}, per(100, 10_000), func(w *waitingRoom) {
+	tellOfQueues(t, []string{"memory"}, map[string]queueStory{"": {Policy{MaxWait: queue.LongestWait}, per(100, 10_000), func(w *waitingRoom) {
 		var outcomes [decision.Keyless]atomic.Int64
 		for key := range byte(11) {
 			w.a.ask(w.Context(), Request{Key: store.Key{key}, Cost: 100})
@@ -259,15 +265,15 @@ func TestTheMostThatWait(t *testing.T) {
 			}
 		}
 
-		calls := w.a.calls.Load()
+		calls := w.a.Calls.Load()
 		time.Sleep(9 * time.Second)
-		if asked := w.a.calls.Load() - calls; asked > 0 {
+		if asked := w.a.Calls.Load() - calls; asked > 0 {
 			w.Errorf("they asked %d times before there was room", asked)
 		}
-		calls = w.a.calls.Load()
+		calls = w.a.Calls.Load()
 		time.Sleep(91 * time.Second)
 		synctest.Wait()
-		passed, refused, asked := outcomes[decision.Allowed].Load(), outcomes[decision.Refused].Load(), w.a.calls.Load()-calls
+		passed, refused, asked := outcomes[decision.Allowed].Load(), outcomes[decision.Refused].Load(), w.a.Calls.Load()-calls
 		if passed != 10_000 || refused != 1011 || asked > 2*passed {
 			w.Errorf("%d passed and %d were refused, with %d calls", passed, refused, asked)
 		}
@@ -288,7 +294,7 @@ func TestTurnsAgainstAModel(t *testing.T) {
 			for range 150 {
 				time.Sleep(millis(random.Int64N(size/limit) * random.Int64N(3)))
 				synctest.Wait()
-				now := time.Since(f.began).Milliseconds()
+				now := time.Since(f.Began).Milliseconds()
 				turn := now
 				if n := int64(len(turns)); n >= limit {
 					turn = max(now, turns[n-limit]+size)
@@ -299,7 +305,7 @@ func TestTurnsAgainstAModel(t *testing.T) {
 				}
 				requests.Go(func() {
 					got := f.send(f.a, 1)
-					if answered := time.Since(f.began); got.Outcome != want || answered != millis(at) || want == decision.Refused && got.Wait() != turn-now {
+					if answered := time.Since(f.Began); got.Outcome != want || answered != millis(at) || want == decision.Refused && got.Wait() != turn-now {
 						t.Errorf("seed %d: the request of %d ms has its turn at %d, and got %+v at %s", seed, now, turn, got.Decision, answered)
 					}
 				})
@@ -312,19 +318,19 @@ func TestTurnsAgainstAModel(t *testing.T) {
 
 func TestEagerClientsOnThreeNodesGetTheLimitAndNoMore(t *testing.T) {
 	t.Parallel()
-	s := startTimeless(t, "memory")
+	s := limitertest.Start(t, "memory")
 	for _, algorithm := range bothAlgorithms {
 		for _, lease := range []bool{false, true} {
 			inFleetOf(t, s, Policy{MaxWait: 3000, Lease: lease}, algorithm, per(100, 1000), func(f *fleet) {
-				f.keepsMargins()
+				f.keepsGuard()
 				var mu sync.Mutex
 				var admitted []time.Duration
 				var clients sync.WaitGroup
 				for i := range 1200 {
 					m := f.members()[i%3]
-					m.over(passage{there: 2 * time.Millisecond})
+					m.Over(limitertest.Network{There: 2 * time.Millisecond})
 					clients.Go(func() {
-						for time.Since(f.began) < 10*time.Second {
+						for time.Since(f.Began) < 10*time.Second {
 							t := f.send(m, 1)
 							if t.Waited > 3090+230+2 {
 								f.Errorf("a request waited for %d ms", t.Waited)
@@ -334,7 +340,7 @@ func TestEagerClientsOnThreeNodesGetTheLimitAndNoMore(t *testing.T) {
 								continue
 							}
 							mu.Lock()
-							admitted = append(admitted, time.Since(f.began))
+							admitted = append(admitted, time.Since(f.Began))
 							mu.Unlock()
 						}
 					})

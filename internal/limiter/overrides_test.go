@@ -10,6 +10,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -41,8 +42,8 @@ func inOffices(t *testing.T, stories map[string]func(o *office)) {
 		}
 	}
 	t.Run("redis", func(t *testing.T) {
-		tell(t, testserver.StartRedis(t).Address, func(address string, clock func() int64) *shared.Store {
-			return redis.New(redis.Options{Addresses: []string{address}, Prefix: "srl", Timeout: time.Minute, Clock: clock, Prelude: testserver.KeepKeys})
+		tell(t, testserver.StartRedis(t).KeepingKeys(), func(address string, clock func() int64) *shared.Store {
+			return redis.New(redis.Options{Addresses: []string{address}, Prefix: "srl", Timeout: time.Minute, Clock: clock})
 		})
 	})
 	t.Run("postgres", func(t *testing.T) {
@@ -56,7 +57,7 @@ func inOffices(t *testing.T, stories map[string]func(o *office)) {
 func (o *office) join(policy Policy) *node {
 	n := nodeOn(o.T, policy, o.clock.Load, o.link())
 	n.limits.Zone = o.zone
-	n.Overrides = override.NewShared(n.Shared, shared.KeyspaceOf(n.limits), o.clock.Load, n.state.Wake)
+	n.Overrides = override.NewShared(n.store, shared.KeyspaceOf(n.limits), o.clock.Load, n.state.Wake)
 	return n
 }
 
@@ -119,7 +120,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 		"a first take that is undone leaves nothing, however the zone counts": func(o *office) {
 			a := o.join(Policy{})
 			o.must(a.Overrides.Ban(store.Key{1}, noAddress, hour, ""))
-			for _, policy := range []Policy{{Count: CountAttempts}, {Count: CountStatus}, {Count: CountStatus, NoReserve: true}, {LateCosts: true}, {MaxWait: 1000}, {Ban: hour}} {
+			for _, policy := range []Policy{{Count: CountAttempts}, {Count: CountStatus}, {Count: CountStatus, NoReserve: true}, {LateCosts: true}, {MaxWait: 1000}, {Bans: []int64{hour}}} {
 				n := o.join(policy)
 				n.limits.Slots, n.limits.HasSlots = 1, true
 				var burst sync.WaitGroup
@@ -131,7 +132,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			}
 		},
 		"a grant that a node has not seen spares its key a ban and an attempt": func(o *office) {
-			a, b := o.join(Policy{}), o.join(Policy{Ban: hour, Count: CountAttempts})
+			a, b := o.join(Policy{}), o.join(Policy{Bans: []int64{hour}, Count: CountAttempts})
 			b.take(1)
 			b.take(1)
 			o.must(a.Overrides.Grant(store.Key{1}, noAddress, per(3, 60_000), 5000, ""))
@@ -198,10 +199,10 @@ func TestOverridesAcrossNodes(t *testing.T) {
 }
 
 func TestOverridesOutlastTheStore(t *testing.T) {
-	for _, onError := range []OnError{OnErrorLocal, OnErrorAllow, OnErrorDeny} {
+	for _, onError := range []backend.OnError{backend.OnErrorLocal, backend.OnErrorAllow, backend.OnErrorDeny} {
 		server, clock := testserver.StartRedis(t), newClock()
 		n := newNode(t, Policy{OnError: onError}, clock, server, time.Minute)
-		n.Overrides = override.NewShared(n.Shared, shared.KeyspaceOf(n.limits), clock.Load, n.state.Wake)
+		n.Overrides = override.NewShared(n.store, shared.KeyspaceOf(n.limits), clock.Load, n.state.Wake)
 		o := office{T: t}
 		o.must(n.Overrides.Ban(store.Key{1}, noAddress, hour, ""))
 		o.must(n.Overrides.Grant(store.Key{2}, noAddress, per(1, 60_000), hour, ""))
@@ -215,7 +216,7 @@ func TestOverridesOutlastTheStore(t *testing.T) {
 			t.Error("an override counted as a fallback")
 		}
 		n.take(2)
-		expect(t, n.take(2), map[OnError]decision.Outcome{OnErrorLocal: decision.Refused, OnErrorAllow: decision.Unchecked, OnErrorDeny: decision.Unavailable}[onError], 60_000)
+		expect(t, n.take(2), map[backend.OnError]decision.Outcome{backend.OnErrorLocal: decision.Refused, backend.OnErrorAllow: decision.Unchecked, backend.OnErrorDeny: decision.Unavailable}[onError], 60_000)
 		if n.Overrides.Ban(store.Key{4}, noAddress, hour, "") == nil || n.Overrides.Of(store.Key{4}).Any() {
 			t.Error("a change was made without the store")
 		}
@@ -227,12 +228,12 @@ func (w *waitingRoom) override(change func(b *override.Table) error) {
 	if err := change(w.a.Overrides); err != nil {
 		w.Fatal(err)
 	}
-	w.a.Reconsider(w.key)
+	w.a.Reconsider(w.Key)
 }
 
 func TestWaitersMeetOverrides(t *testing.T) {
-	story := func(tell func(w *waitingRoom)) lineStory {
-		return lineStory{Policy{MaxWait: 25_000}, per(1, 10_000), func(w *waitingRoom) {
+	story := func(tell func(w *waitingRoom)) queueStory {
+		return queueStory{Policy{MaxWait: 25_000}, per(1, 10_000), func(w *waitingRoom) {
 			w.a.Overrides = override.New(w.a.state.clock)
 			w.arriveAll("abc")
 			w.expect("a passes at 0s")
@@ -240,14 +241,14 @@ func TestWaitersMeetOverrides(t *testing.T) {
 			tell(w)
 		}}
 	}
-	tellOfLines(t, allStores, map[string]lineStory{
+	tellOfQueues(t, allStores, map[string]queueStory{
 		"a ban turns them away": story(func(w *waitingRoom) {
-			w.override(func(b *override.Table) error { return b.Ban(w.key, noAddress, hour, "") })
+			w.override(func(b *override.Table) error { return b.Ban(w.Key, noAddress, hour, "") })
 			w.expect("b is refused at 8s", "c is refused at 8s")
-			w.hasUsed(1)
+			w.HasUsed(1)
 		}),
 		"a grant lets them in": story(func(w *waitingRoom) {
-			w.override(func(b *override.Table) error { return b.Grant(w.key, noAddress, per(3, 10_000), hour, "") })
+			w.override(func(b *override.Table) error { return b.Grant(w.Key, noAddress, per(3, 10_000), hour, "") })
 			w.expect("b passes at 8s", "c passes at 8s")
 			if waited := w.ticket("c").Waited; waited != 8000 {
 				w.Errorf("it has waited for %d ms", waited)
@@ -255,14 +256,14 @@ func TestWaitersMeetOverrides(t *testing.T) {
 		}),
 		"a grant that changes nothing for them keeps their order": story(func(w *waitingRoom) {
 			w.arrive("d", 1)
-			w.override(func(b *override.Table) error { return b.Grant(w.key, noAddress, per(5000, hour), hour, "") })
+			w.override(func(b *override.Table) error { return b.Grant(w.Key, noAddress, per(5000, hour), hour, "") })
 			time.Sleep(time.Minute)
 			w.expect("b passes at 10s", "c passes at 20s", "d passes at 30s")
 		}),
 		"a tighter grant gives them no more time to wait": story(func(w *waitingRoom) {
 			time.Sleep(3 * time.Second)
 			w.expect("b passes at 10s")
-			w.override(func(b *override.Table) error { return b.Grant(w.key, noAddress, per(0, 20_000), hour, "") })
+			w.override(func(b *override.Table) error { return b.Grant(w.Key, noAddress, per(0, 20_000), hour, "") })
 			w.expect("c is refused at 11s")
 		}),
 	})

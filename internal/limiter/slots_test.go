@@ -6,22 +6,15 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/inflight"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
 func slots(n int64, windows ...algorithms.Window) []algorithms.Window {
 	return append(windows, algorithms.Window{Limit: n, Size: store.Concurrent})
-}
-
-// holds checks how many slots the store counts.
-func (f *fleet) holds(want int64) {
-	f.Helper()
-	synctest.Wait()
-	if got := f.read().Slots().Used; got != want {
-		f.Errorf("at %s, the store says %d slots are held; want %d", time.Since(f.began), got, want)
-	}
 }
 
 // runs starts a request that must pass, and that is ended with the test at the latest.
@@ -29,7 +22,7 @@ func (f *fleet) runs(m *member) ticket {
 	f.Helper()
 	t := f.send(m, 1)
 	if !t.Passes() {
-		f.Fatalf("at %s, got %+v", time.Since(f.began), t.Decision)
+		f.Fatalf("at %s, got %+v", time.Since(f.Began), t.Decision)
 	}
 	f.Cleanup(t.End)
 	return t
@@ -37,22 +30,22 @@ func (f *fleet) runs(m *member) ticket {
 
 func (f *fleet) findsNoSlot(m *member) {
 	f.Helper()
-	if t := f.send(m, 1); !t.LacksSlot() || t.Wait() != decision.BusyWait || t.Hold != nil {
-		f.Errorf("at %s, got %+v", time.Since(f.began), t.Decision)
+	if t := f.send(m, 1); !t.LacksSlot() || t.Wait() != decision.BusyWait || t.Reservation != nil {
+		f.Errorf("at %s, got %+v", time.Since(f.Began), t.Decision)
 	}
 }
 
 func TestSlots(t *testing.T) {
 	t.Parallel()
-	tellOfLines(t, allStores, map[string]lineStory{
-		"a refusal charges nothing, starts no ban and is not remembered": {Policy{Ban: hour, Count: CountAttempts}, slots(2, per(3, hour)...), func(w *waitingRoom) {
+	tellOfQueues(t, allStores, map[string]queueStory{
+		"a refusal charges nothing, starts no ban and is not remembered": {Policy{Bans: []int64{hour}, Count: CountAttempts}, slots(2, per(3, hour)...), func(w *waitingRoom) {
 			first := w.runs(w.a)
 			w.runs(w.a)
 			w.findsNoSlot(w.a)
-			w.hasUsed(2)
+			w.HasUsed(2)
 			first.End()
 			w.runs(w.a)
-			w.hasUsed(3)
+			w.HasUsed(3)
 		}},
 		"a window that refuses tells its own wait": {Policy{}, slots(1, per(1, 300)...), func(w *waitingRoom) {
 			w.runs(w.a)
@@ -66,16 +59,16 @@ func TestSlots(t *testing.T) {
 			w.findsNoSlot(w.a)
 			free.End()
 			dear.End()
-			w.holds(0)
+			w.HasSlots(0)
 		}},
-		"none at all": {Policy{MaxWait: 1000, Ban: hour}, slots(0), func(w *waitingRoom) {
+		"none at all": {Policy{MaxWait: 1000, Bans: []int64{hour}}, slots(0), func(w *waitingRoom) {
 			expect(w.T, w.send(w.a, 1), decision.Refused, algorithms.Never)
 		}},
 		"a slot outlasts its charge, a reset, and minutes": {Policy{Count: CountStatus}, slots(1, per(5, hour)...), func(w *waitingRoom) {
 			stream := w.runs(w.a)
 			stream.Settle(0)
-			w.hasUsed(0)
-			if err := w.a.Reset(w.key, w.limits); err != nil {
+			w.HasUsed(0)
+			if err := w.a.Reset(w.Key, w.Limits); err != nil {
 				w.Error(err)
 			}
 			for range 30 {
@@ -83,15 +76,15 @@ func TestSlots(t *testing.T) {
 				w.findsNoSlot(w.a)
 			}
 			stream.End()
-			w.holds(0)
+			w.HasSlots(0)
 		}},
 		"with reserve off too": {Policy{Count: CountStatus, NoReserve: true}, slots(1, per(5, hour)...), func(w *waitingRoom) {
 			failure := w.runs(w.a)
 			failure.SettleMatch(1)
 			w.findsNoSlot(w.a)
 			failure.End()
-			w.holds(0)
-			w.hasUsed(1)
+			w.HasSlots(0)
+			w.HasUsed(1)
 		}},
 		"waiters get them in order, or give up": {Policy{MaxWait: 5000}, slots(2), func(w *waitingRoom) {
 			w.arriveAll("abcde")
@@ -101,10 +94,10 @@ func TestSlots(t *testing.T) {
 			synctest.Wait()
 			w.ticket("c").End()
 			time.Sleep(time.Minute)
-			w.expect("a passes at 0s", "b passes at 0s", "c passes at 1s", "d passes at 2s", "e is crowded out at 5s")
+			w.expect("a passes at 0s", "b passes at 0s", "c passes at 1s", "d passes at 2s", "e is held back at 5s")
 			w.ticket("a").End()
 			w.ticket("d").End()
-			w.holds(0)
+			w.HasSlots(0)
 		}},
 		"waiters for a slot fill no window": {Policy{MaxWait: 2000}, slots(1, per(2, hour)...), func(w *waitingRoom) {
 			w.arriveAll("ab")
@@ -112,7 +105,7 @@ func TestSlots(t *testing.T) {
 			w.arrive("c", 1)
 			time.Sleep(1500 * time.Millisecond)
 			w.ticket("a").End()
-			w.expect("a passes at 0s", "b is crowded out at 2s", "c passes at 2.5s")
+			w.expect("a passes at 0s", "b is held back at 2s", "c passes at 2.5s")
 			w.ticket("c").End()
 		}},
 		"with a slot free, a window's turns are foreseen": {Policy{MaxWait: 1500}, slots(2, per(1, 1000)...), func(w *waitingRoom) {
@@ -137,8 +130,7 @@ func TestSlots(t *testing.T) {
 
 func TestSlotsAcrossNodes(t *testing.T) {
 	t.Parallel()
-	down := passage{unsent: shared.ErrDown}
-	tellOfLines(t, []string{"redis", "postgres"}, map[string]lineStory{
+	tellOfQueues(t, []string{"redis", "postgres"}, map[string]queueStory{
 		"they hold for the fleet": {Policy{}, slots(2), func(w *waitingRoom) {
 			first := w.runs(w.a)
 			w.runs(w.b)
@@ -149,8 +141,8 @@ func TestSlotsAcrossNodes(t *testing.T) {
 		}},
 		"those of a node that is cut off return": {Policy{}, slots(1), func(w *waitingRoom) {
 			w.runs(w.a)
-			w.a.over(down)
-			time.Sleep(markLife*time.Millisecond - time.Millisecond)
+			w.a.Over(limitertest.Down)
+			time.Sleep(inflight.Life - time.Millisecond)
 			w.findsNoSlot(w.b)
 			time.Sleep(time.Millisecond)
 			w.runs(w.b)
@@ -160,9 +152,9 @@ func TestSlotsAcrossNodes(t *testing.T) {
 			refused := w.runs(w.a)
 			refused.Cancel()
 			refused.End()
-			w.hasCalled(w.a, 2)
-			w.hasUsed(0)
-			w.holds(0)
+			w.HasCalled(w.a.Link, 2)
+			w.HasUsed(0)
+			w.HasSlots(0)
 		}},
 		"a waiter finds a slot that another node frees": {Policy{MaxWait: 5000}, slots(1), func(w *waitingRoom) {
 			other := w.runs(w.b)
@@ -176,62 +168,62 @@ func TestSlotsAcrossNodes(t *testing.T) {
 		"waiters for the node's own slots leave the store alone": {Policy{MaxWait: 60_000}, slots(1), func(w *waitingRoom) {
 			w.arriveAll("ab")
 			time.Sleep(4 * time.Second)
-			w.hasCalled(w.a, 2)
+			w.HasCalled(w.a.Link, 2)
 			w.ticket("a").End()
 			w.expect("a passes at 0s", "b passes at 4s")
 			w.ticket("b").End()
 		}},
-		"the fallback knows the node's running requests, and the store learns of the fallback's": {Policy{OnError: OnErrorLocal}, slots(2), func(w *waitingRoom) {
+		"the fallback knows the node's running requests, and the store learns of the fallback's": {Policy{OnError: backend.OnErrorLocal}, slots(2), func(w *waitingRoom) {
 			before := w.runs(w.a)
-			w.a.over(down)
+			w.a.Over(limitertest.Down)
 			during := w.runs(w.a)
 			w.findsNoSlot(w.a)
 			time.Sleep(time.Minute)
-			w.holds(0)
-			w.a.over(passage{})
-			time.Sleep(usualMarkTimes.retryAfter)
-			w.holds(2)
+			w.HasSlots(0)
+			w.a.Over(limitertest.Network{})
+			time.Sleep(inflight.RetryAfter)
+			w.HasSlots(2)
 			before.End()
 			during.End()
-			w.holds(0)
+			w.HasSlots(0)
 		}},
-		"and of those that passed unchecked": {Policy{OnError: OnErrorAllow, LateCosts: true}, slots(1, per(5, hour)...), func(w *waitingRoom) {
-			w.a.over(down)
+		"and of those that passed unchecked": {Policy{OnError: backend.OnErrorAllow, LateCosts: true}, slots(1, per(5, hour)...), func(w *waitingRoom) {
+			w.a.Over(limitertest.Down)
 			first, second := w.runs(w.a), w.runs(w.a)
-			w.a.over(passage{})
+			w.a.Over(limitertest.Network{})
 			first.Settle(3)
-			time.Sleep(usualMarkTimes.retryAfter)
-			w.holds(2)
+			time.Sleep(inflight.RetryAfter)
+			w.HasSlots(2)
 			first.End()
 			second.End()
-			w.holds(0)
-			w.hasUsed(0)
+			w.HasSlots(0)
+			w.HasUsed(0)
 		}},
 		"a slot whose request ends in an outage is freed right after it": {Policy{}, slots(1), func(w *waitingRoom) {
 			ending := w.runs(w.a)
-			w.a.over(down)
+			w.a.Over(limitertest.Down)
 			ending.End()
 			time.Sleep(time.Second)
-			w.holds(1)
-			w.a.over(passage{})
-			time.Sleep(usualMarkTimes.retryAfter)
-			w.holds(0)
+			w.HasSlots(1)
+			w.a.Over(limitertest.Network{})
+			time.Sleep(inflight.RetryAfter)
+			w.HasSlots(0)
 		}},
 		"a key that always fails is soon left alone": {Policy{}, slots(1), func(w *waitingRoom) {
-			w.a.over(passage{unsent: errLost})
+			w.a.Over(limitertest.Network{Unsent: limitertest.ErrLost})
 			expect(w.T, w.send(w.a, 1), decision.Unavailable, 0)
 			time.Sleep(time.Hour)
-			w.hasCalled(w.a, 1+sentSlotRemovals)
+			w.HasCalled(w.a.Link, 1+3)
 		}},
 		"a slot whose answer was lost is freed": {Policy{}, slots(1), func(w *waitingRoom) {
-			w.a.network.Store(new(func(op *store.Op) (p passage) {
+			w.a.OverEach(func(op *store.Op) (p limitertest.Network) {
 				if op.ClaimsSlot() {
-					p.lost = errLost
+					p.Lost = limitertest.ErrLost
 				}
 				return p
-			}))
+			})
 			expect(w.T, w.send(w.a, 1), decision.Unavailable, 0)
-			w.holds(0)
+			w.HasSlots(0)
 		}},
 	})
 }

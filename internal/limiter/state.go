@@ -1,39 +1,97 @@
 package limiter
 
 import (
+	"maps"
+	"slices"
+	"sync"
 	"sync/atomic"
+	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/lease"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 )
 
 // State is what a zone keeps on this node from one config to the next.
 type State struct {
-	// Table is the zone's store, or its fallback if it has a shared one.
+	// Table is the zone's store, or its fallback if it has a shared one. Its Budget counts the rest too.
 	Table *memory.Table
 
-	clock    func() int64
-	refusals refusals
-	banned   bannedKeys
-	queue    queue
-	running  atomic.Int64 // requests that hold a slot
-	stop     chan struct{}
-
-	// Each config has its own leases, but during a reload two share the room for them.
-	leaseBytes, sightingBytes atomic.Int64
+	clock        func() int64
+	refusals     *backend.Cache
+	queues       *queue.Queues
+	leaseBudgets lease.Budgets
+	running      atomic.Int64 // requests that hold a slot
 }
 
-// NewState returns an empty state on the given clock, which tells Unix
-// milliseconds. Close it when no config has the zone any more.
+// NewState returns an empty state on the given clock, which tells Unix milliseconds.
+// Its owner gives it to a Sweeper.
 func NewState(clock func() int64) *State {
-	s := &State{Table: memory.NewTable(clock), clock: clock, stop: make(chan struct{})}
-	s.refusals.table = s.Table
-	go s.Table.SweepUntil(s.stop)
+	table := memory.NewTable(clock)
+	return &State{
+		Table: table, clock: clock,
+		refusals: backend.NewCache(&table.Budget, clock), queues: queue.New(&table.Budget), leaseBudgets: lease.NewBudgets(&table.Budget),
+	}
+}
+
+// Wake has the first of a key's waiters ask again.
+func (s *State) Wake(key store.Key) { s.queues.WakeFirst(key) }
+
+// Sweep frees what has expired.
+func (s *State) Sweep() {
+	if s.Table.Budget.Used() > 0 {
+		s.Table.Sweep()
+		s.refusals.Sweep()
+	}
+}
+
+// Sweeper sweeps any number of states with one goroutine, which takes about 1% of a core at most.
+type Sweeper struct {
+	mu     sync.Mutex
+	states map[*State]struct{}
+	stop   chan struct{}
+}
+
+// NewSweeper returns one that runs until it is closed.
+func NewSweeper() *Sweeper {
+	s := &Sweeper{states: map[*State]struct{}{}, stop: make(chan struct{})}
+	go s.run()
 	return s
 }
 
-// Close stops the sweeping. Requests that are still running may go on using s.
-func (s *State) Close() { close(s.stop) }
+// Add has a state swept until it is removed.
+func (s *Sweeper) Add(state *State) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.states[state] = struct{}{}
+}
 
-// Wake has the first of a key's waiters ask again.
-func (s *State) Wake(key store.Key) { s.queue.wakeFirst(key) }
+// Remove ends that. Requests that are still running may go on using the state.
+func (s *Sweeper) Remove(state *State) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.states, state)
+}
+
+// Close ends the goroutine.
+func (s *Sweeper) Close() { close(s.stop) }
+
+func (s *Sweeper) run() {
+	for pause := time.Second; ; {
+		select {
+		case <-s.stop:
+			return
+		case <-time.After(pause):
+		}
+		began := time.Now()
+		s.mu.Lock()
+		states := slices.Collect(maps.Keys(s.states))
+		s.mu.Unlock()
+		for _, state := range states {
+			state.Sweep()
+		}
+		pause = min(time.Second+100*time.Since(began), time.Minute)
+	}
+}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
@@ -30,7 +31,7 @@ func (f *fleet) waitingRoom() *waitingRoom {
 
 // inWaitingRoom runs a test on a zone in memory that counts by status.
 func inWaitingRoom(t *testing.T, limit, size int64, test func(w *waitingRoom)) {
-	inFleetOf(t, nil, Policy{Count: CountStatus, Ban: hour}, algorithms.Log, per(limit, size), func(f *fleet) { test(f.waitingRoom()) })
+	inFleetOf(t, nil, Policy{Count: CountStatus, Bans: []int64{hour}}, algorithms.Log, per(limit, size), func(f *fleet) { test(f.waitingRoom()) })
 }
 
 // arrive starts a request on the first node, and returns when it has been answered or waits.
@@ -40,14 +41,14 @@ func (w *waitingRoom) arrive(name string, cost int64) (hangUp func()) {
 
 func (w *waitingRoom) arriveAt(m *member, name string, r Request) (hangUp func()) {
 	ctx, hangUp := context.WithCancel(w.Context())
-	r.Key = w.key
+	r.Key = w.Key
 	go func() {
 		t := m.ask(ctx, r)
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.admitted[name] = t
-		outcome := map[decision.Outcome]string{decision.Allowed: "passes", decision.Busy: "is crowded out", decision.Refused: "is refused", decision.Unchecked: "is unchecked", decision.Unavailable: "is unavailable"}[t.Outcome]
-		w.events = append(w.events, fmt.Sprint(name, " ", outcome, " at ", time.Since(w.began)))
+		outcome := map[decision.Outcome]string{decision.Allowed: "passes", decision.Busy: "is held back", decision.Refused: "is refused", decision.Unchecked: "is unchecked", decision.Unavailable: "is unavailable"}[t.Outcome]
+		w.events = append(w.events, fmt.Sprint(name, " ", outcome, " at ", time.Since(w.Began)))
 	}()
 	synctest.Wait()
 	return hangUp
@@ -81,7 +82,7 @@ func (w *waitingRoom) expect(want ...string) {
 	w.events = nil
 }
 
-func TestALineIsServedInOrder(t *testing.T) {
+func TestAQueueIsServedInOrder(t *testing.T) {
 	inWaitingRoom(t, 3, hour, func(w *waitingRoom) {
 		w.arrive("a", 1)
 		w.arrive("b", 1)
@@ -108,7 +109,7 @@ func TestAWaiterThatLeavesMakesWay(t *testing.T) {
 		w.arrive("small", 1)
 		w.expect("a passes at 0s")
 		hangUp()
-		w.expect("large is crowded out at 0s", "small passes at 0s")
+		w.expect("large is held back at 0s", "small passes at 0s")
 	})
 }
 
@@ -119,12 +120,12 @@ func TestEachWaiterHasTenSeconds(t *testing.T) {
 		time.Sleep(3 * time.Second)
 		w.arrive("c", 1)
 		time.Sleep(time.Minute)
-		w.expect("a passes at 0s", "b is crowded out at 10s", "c is crowded out at 13s")
+		w.expect("a passes at 0s", "b is held back at 10s", "c is held back at 13s")
 		expect(w.T, w.ticket("c"), decision.Busy, 1000)
 	})
 }
 
-func TestAWaiterPassesWhenAnOpenChargeLeavesTheWindow(t *testing.T) {
+func TestAWaiterPassesWhenAPendingChargeLeavesTheWindow(t *testing.T) {
 	inWaitingRoom(t, 1, 2500, func(w *waitingRoom) {
 		w.arrive("a", 1)
 		w.arrive("b", 1)
@@ -149,7 +150,7 @@ func TestWaitersAreBoundedAndAllServed(t *testing.T) {
 	inWaitingRoom(t, 2, 60_000, func(w *waitingRoom) {
 		first, second := w.send(w.a, 1), w.send(w.a, 1)
 		var waiting sync.WaitGroup
-		for range mostForOpenCharges.ofKey {
+		for range (queue.Policy{}).Limits().OfKey {
 			waiting.Go(func() {
 				t := w.send(w.a, 1)
 				expect(w.T, t, decision.Allowed, 0)
@@ -162,30 +163,10 @@ func TestWaitersAreBoundedAndAllServed(t *testing.T) {
 		first.Settle(0)
 		waiting.Wait()
 		second.Close()
-		if waited := time.Since(w.began); waited != 0 {
+		if waited := time.Since(w.Began); waited != 0 {
 			w.Errorf("it took %s", waited)
 		}
 	})
-}
-
-func TestLeavingWakesTheWaitersThatFit(t *testing.T) {
-	var q queue
-	var places []*place
-	for _, cost := range []int64{1, 2, 1, 3, 1} {
-		p, _ := q.join(store.Key{1}, cost, new(store.Limits))
-		p.reserve()
-		p.stay(mostForRoom)
-		places = append(places, p)
-	}
-	places[0].leave(load{requests: 9, cost: 5})
-	var woken []int
-	for _, p := range places[1:] {
-		woken = append(woken, len(p.turn))
-	}
-	last, _ := q.join(store.Key{1}, 1, nil)
-	if owed := last.reserve(); fmt.Sprint(woken, owed) != "[1 1 0 0] {4 7}" {
-		t.Errorf("got %v woken and %d owed", woken, owed)
-	}
 }
 
 func TestAWaiterThatGivesUpIsNotRemembered(t *testing.T) {

@@ -97,16 +97,13 @@ func (r *Reporter) Decisions() (decided, refused int64) {
 	return decided, refused
 }
 
-// StoreAnswered implements limiter.Observer.
+// StoreAnswered reports a call to the shared store, or one that gave way to a backlog.
 func (h *History) StoreAnswered(took time.Duration, err error) {
 	h.latency.Observe(took.Seconds())
 	if err != nil {
 		h.errors.Inc()
 	}
 }
-
-// FellBack implements limiter.Observer.
-func (h *History) FellBack() { h.fallbacks.Inc() }
 
 var (
 	upDesc        = describe("store_up", "Whether the shared store decides the zone: 0 while on_error applies, on any shard.")

@@ -94,13 +94,16 @@ func (r *Reporter) Decided(v Verdict, d decision.Decision, k *key.Key, client ne
 	if d.Waited > 0 {
 		r.history.waits.Observe(float64(d.Waited) / 1000)
 	}
-	switch {
-	case d.Rates() == 0 && !d.Banned():
-		return
-	case d.Source == decision.FromLease:
+	switch d.Source {
+	case decision.FromFallback:
+		r.history.fallbacks.Inc()
+	case decision.FromLease:
 		r.history.leased.Inc()
-	case d.Source == decision.FromAwaitedLease:
+	case decision.FromAwaitedLease:
 		r.history.leasedAfterWait.Inc()
+	}
+	if d.Rates() == 0 && !d.Banned() {
+		return
 	}
 	if v == Allowed {
 		for i, w := range d.Limits.Windows {
@@ -117,7 +120,7 @@ func (r *Reporter) Decided(v Verdict, d decision.Decision, k *key.Key, client ne
 		size = d.Cause().Size
 	}
 	r.refusalsBy(size).Inc()
-	// A crowded key is over no window's limit, and a line could get it firewalled.
+	// A busy key is over no window's limit, and a line could get it firewalled.
 	switch {
 	case d.LacksSlot():
 		r.history.top.record(k, size, d.Wait(), r.clock(), nil)

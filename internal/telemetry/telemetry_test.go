@@ -30,8 +30,7 @@ func newFixture(t *testing.T) *fixture {
 	t.Cleanup(f.Close)
 
 	state := limiter.NewState(func() int64 { return 1 })
-	defer state.Close()
-	request := limiter.Request{Cost: 1, Limits: &store.Limits{MaxEntries: 1, Windows: []algorithms.Window{{Limit: 1, Size: 60_000}}}}
+	request := &limiter.Request{Cost: 1, Limits: &store.Limits{MaxEntries: 1, Windows: []algorithms.Window{{Limit: 1, Size: 60_000}}}}
 	l := limiter.New(limiter.Policy{MaxBytes: 1 << 20}, state, nil, nil, nil)
 	f.allowed, _ = l.Take(t.Context(), request)
 	f.refused, _ = l.Take(t.Context(), request)

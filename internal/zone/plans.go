@@ -21,7 +21,7 @@ func (z *Zone) newPlan(rates []algorithms.Window) *Plan {
 	if len(rates) == 0 {
 		return nil
 	}
-	limits := store.Limits{Zone: z.Name, Algorithm: z.Algorithm, Calendar: z.Calendar, MaxEntries: z.MaxEntries, NoBans: z.Ban == 0}.WithRates(rates)
+	limits := store.Limits{Zone: z.Name, Algorithm: z.Algorithm, Calendar: z.Calendar, MaxEntries: z.MaxEntries, NoBans: !z.HasBans()}.WithRates(rates)
 	return &Plan{limits, headers.NewPolicy(limits)}
 }
 

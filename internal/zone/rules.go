@@ -80,11 +80,11 @@ func (r *Rules) warnings() []string {
 		warnings = append(warnings, "with reset_on and the address as the key, a guesser clears its failures by logging in to an account of its own; use a key such as {body.username}")
 	}
 	windows := slices.DeleteFunc(r.Sizes(), func(size int64) bool { return size == store.Concurrent })
-	punishes := r.Ban > 0 && r.Count != limiter.CountStatus || r.Count == limiter.CountAttempts
+	punishes := r.HasBans() && r.Count != limiter.CountStatus || r.Count == limiter.CountAttempts
 	switch {
 	case r.RateFrom != "": // its windows are unknown
 	case len(windows) == 0:
-		if r.Ban > 0 || r.Count != limiter.CountPassed || r.LateCosts {
+		if r.HasBans() || r.Count != limiter.CountPassed || r.LateCosts {
 			warnings = append(warnings, "ban, count, cost_header and cost_body apply to windows, and this zone has only concurrent rates; add one such as 100/1m, or remove them")
 		}
 	case punishes && r.Algorithm == algorithms.Log && r.MaxWait >= slices.Max(windows):

@@ -9,6 +9,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
@@ -26,6 +27,7 @@ type Zone struct {
 	Logger   *zap.Logger
 
 	table                      *memory.Table
+	shared                     *shared.Store
 	planOf, ratesOf, modeOf    *Lookup
 	ownPlan                    *Plan
 	byValue                    map[string]*Plan  // nil means unlimited
@@ -58,9 +60,13 @@ type Resources struct {
 func New(name string, rules *Rules, r Resources) *Zone {
 	z := &Zone{
 		Rules: rules, Name: name, Store: r.Store, Logger: r.Output.Logger.With(zap.String("zone", name)),
-		table: r.State.Table, clock: r.Clock, saveOverrides: r.SaveOverrides,
+		table: r.State.Table, shared: r.Shared, clock: r.Clock, saveOverrides: r.SaveOverrides,
 	}
-	z.Limiter = limiter.New(z.Policy, r.State, r.Shared, r.Overrides, r.History)
+	var remote backend.SharedStore // a nil pointer would not make a nil interface
+	if r.Shared != nil {
+		remote = r.Shared
+	}
+	z.Limiter = limiter.New(z.Policy, r.State, r.Overrides, remote, r.History.StoreAnswered)
 	gauges := telemetry.Gauges{Memory: z.MemoryStats, Leases: z.Lease, Running: z.Limiter.Running, Slots: z.HasSlots() || z.RateFrom != ""}
 	if z.Queues() {
 		gauges.Waiting = z.Limiter.Waiting
@@ -105,10 +111,10 @@ func (z *Zone) keyspace() shared.Keyspace {
 }
 
 // IsShared reports whether the zone counts in a shared store.
-func (z *Zone) IsShared() bool { return z.Limiter.Shared != nil }
+func (z *Zone) IsShared() bool { return z.shared != nil }
 
 // StoreUp reports whether the zone's own store decides, and not on_error.
-func (z *Zone) StoreUp() bool { return z.Limiter.Shared == nil || z.Limiter.Shared.Up(z.keyspace()) }
+func (z *Zone) StoreUp() bool { return z.shared == nil || z.shared.Up(z.keyspace()) }
 
 // MemoryStats describes what this node holds of the zone.
 func (z *Zone) MemoryStats() memory.Stats { return z.table.Stats() }

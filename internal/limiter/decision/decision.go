@@ -14,16 +14,13 @@ import (
 type Outcome uint8
 
 const (
-	// Undecided is the zero Decision, which says nothing.
-	Undecided Outcome = iota
-
 	// Allowed requests fit every window.
-	Allowed
+	Allowed Outcome = iota + 1
 
 	// Refused requests are over a limit, or banned.
 	Refused
 
-	// Busy requests are held back only by others that are under way: by their open
+	// Busy requests are held back only by others that are under way: by their pending
 	// charges, or their slots. They are not over any window's limit.
 	Busy
 
@@ -42,8 +39,11 @@ const (
 type Source uint8
 
 const (
-	// FromMemory is a memory zone's count, or a fallback.
+	// FromMemory is the count of a zone with no shared store.
 	FromMemory Source = iota
+
+	// FromFallback is whatever on_error does while the shared store fails.
+	FromFallback
 
 	// FromStore is the shared store's answer, or a refusal that repeats one.
 	FromStore
@@ -56,8 +56,8 @@ const (
 	FromOverride
 )
 
-// BusyWait is the wait, in milliseconds, that is told for open charges and for
-// slots. When those will settle or be free is unknown.
+// BusyWait is the wait, in milliseconds, that is told for pending charges and for
+// slots. When they will settle or be free is unknown.
 const BusyWait = 1000
 
 // Decision is a limiter's answer. It is a value, and is never changed once made:
@@ -71,7 +71,7 @@ type Decision struct {
 
 	cause int8
 
-	// Waited is how many milliseconds the request has spent in its key's line.
+	// Waited is how many milliseconds the request has spent in its key's queue.
 	Waited int32
 
 	// BanLeft is how many milliseconds of the key's ban are left.
@@ -159,6 +159,7 @@ func (d Decision) Remaining() int64 {
 	return least
 }
 
+// HasUsage reports whether any window has been used.
 func (d Decision) HasUsage() bool {
 	for i := range d.Limits.Windows {
 		if d.Status(i).Used > 0 {
@@ -246,7 +247,8 @@ func (d Decision) Aged(age int64) Decision {
 	})
 }
 
-// OfBan returns the refusal of a banned request that has no limits.
-func OfBan(left int64) Decision {
-	return Decision{Outcome: Refused, BanLeft: left, first: algorithms.Status{Wait: left}}
+// UnderBan returns the refusal of a key that an operator has banned for so many
+// milliseconds. An automatic ban that is longer stands.
+func (d Decision) UnderBan(left int64) Decision {
+	return d.WithOutcome(Refused).WithBan(max(left, d.BanLeft), 0)
 }

@@ -99,7 +99,7 @@ func (m *Map[V]) Delete(key store.Key) {
 
 // Sweep shows drop every value, under its shard's lock, and removes those that it drops.
 func (m *Map[V]) Sweep(drop func(V) bool) {
-	if shards := m.shards.Load(); shards != nil && m.Budget.Used() > 0 {
+	if shards := m.shards.Load(); shards != nil {
 		for i := range shards {
 			shards[i].sweep(drop)
 		}

@@ -43,7 +43,7 @@ type Stats struct {
 }
 
 // NewTable returns an empty table that reads the given clock, in Unix
-// milliseconds. Its owner calls Sweep or SweepUntil to free idle keys.
+// milliseconds. Its owner calls Sweep to free idle keys.
 func NewTable(clock func() int64) *Table {
 	t := &Table{seed: maphash.MakeSeed(), clock: clock}
 	t.inFlight.Budget, t.bans.Budget = &t.Budget, &t.Budget
@@ -54,9 +54,6 @@ func NewTable(clock func() int64) *Table {
 func (t *Table) Stats() Stats {
 	return Stats{Keys: t.keys.Load(), Bytes: t.Budget.Used(), Evictions: t.evictions.Load()}
 }
-
-// Reserve counts bytes that are kept elsewhere against the ceiling, or gives them back.
-func (t *Table) Reserve(bytes int64) { t.Budget.Add(bytes) }
 
 // Store is a table under a ceiling.
 type Store struct {
@@ -72,7 +69,7 @@ func (s *Store) Do(op *store.Op, result *store.Result) error {
 	return nil
 }
 
-// MakeRoom forgets keys if what was reserved has taken the table over its ceiling.
+// MakeRoom forgets keys if other bytes in the Budget have taken it over the ceiling.
 func (s *Store) MakeRoom() { s.Table.evictDownTo(s.MaxBytes, store.Key{}) }
 
 func (t *Table) hash(key store.Key) uint64 { return maphash.Comparable(t.seed, key) }

@@ -4,7 +4,6 @@ import (
 	"math/bits"
 	"math/rand/v2"
 	"runtime"
-	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
@@ -58,20 +57,6 @@ func (t *Table) evictOne(s *shard, keep store.Key, spare bool) {
 	if victim != nil {
 		t.remove(s, victim)
 		t.evictions.Add(1)
-	}
-}
-
-// SweepUntil frees idle keys until stop is closed.
-func (t *Table) SweepUntil(stop <-chan struct{}) {
-	for {
-		began := time.Now()
-		t.Sweep()
-		// The pause grows with the table, so sweeping keeps to 1% of a core.
-		select {
-		case <-stop:
-			return
-		case <-time.After(min(time.Second+100*time.Since(began), time.Minute)):
-		}
 	}
 }
 

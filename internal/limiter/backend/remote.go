@@ -1,0 +1,170 @@
+package backend
+
+import (
+	"errors"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
+)
+
+// SharedStore is what a Remote needs of a shared.Store.
+type SharedStore interface {
+	store.Store
+	store.Scanner
+	LastOutage(key store.Key) (lasted, ago time.Duration)
+}
+
+// Remote counts in a shared store. It belongs to one config, and is safe for concurrent use.
+type Remote struct {
+	SharedStore
+	Cache    *Cache
+	Fallback *Local
+	OnError  OnError
+
+	// CountsRefusals has the store see every take that is not banned, so no refusal is repeated.
+	CountsRefusals bool
+
+	// Observe, unless it is nil, hears of each call that was sent, or that gave way to a backlog.
+	Observe func(took time.Duration, err error)
+
+	peeking singleflight.Group
+	peeks   atomic.Uint64 // how many have been asked for
+}
+
+// NewRemote returns a backend on a shared store, with its fallback in the given memory. Set
+// its other fields before use.
+func NewRemote(s SharedStore, cache *Cache, fallback memory.Store, onError OnError) *Remote {
+	return &Remote{SharedStore: s, Cache: cache, Fallback: &Local{Store: fallback, isFallback: true}, OnError: onError}
+}
+
+// Do implements Backend, and keeps the cache true to what the operation changes.
+func (r *Remote) Do(op *store.Op, result *store.Result) error {
+	if op.IsTake() || op.Kind == store.Survey || op.Kind == store.Metadata {
+		return r.send(op, result)
+	}
+	asked := r.Cache.stamp(op.Key)
+	err := r.send(op, result)
+	r.Cache.invalidate(op, err == nil)
+	if err == nil && result.BannedUntil != 0 && r.OnError != OnErrorDeny {
+		r.Cache.update(op.Key, r.Fallback, func(e *entry, now int64) {
+			if r.Cache.resets.Load() == asked.resets {
+				e.setBan(result.BannedUntil-result.Clock, asked.time, now)
+			}
+		})
+	}
+	return err
+}
+
+func (r *Remote) send(op *store.Op, result *store.Result) error {
+	began := time.Now()
+	err := r.SharedStore.Do(op, result)
+	if r.Observe != nil && !errors.Is(err, shared.ErrDown) {
+		r.Observe(time.Since(began), err)
+	}
+	return err
+}
+
+// Take implements Backend.
+func (r *Remote) Take(c *Call) decision.Decision {
+	c.RanOn = nil
+	if !c.Uncached {
+		if d, repeated := r.repeat(c); repeated {
+			return d
+		}
+	}
+	if err := c.Run(r); err != nil {
+		return r.FallBack(c, err)
+	}
+	d := c.Judge()
+	switch {
+	case c.Uncached:
+	case d.Outcome == decision.Allowed:
+		r.Cache.admitted(c)
+	case d.Outcome == decision.Refused:
+		r.remember(c, d)
+	}
+	return d
+}
+
+// repeat answers a take if the store has just refused the very same question. Other limits,
+// another cost or another config go to the store: a reload may have brought another way to count.
+func (r *Remote) repeat(c *Call) (d decision.Decision, repeated bool) {
+	c.asked = r.Cache.stamp(c.Op.Key)
+	r.Cache.edit(c.Op.Key, func(e *entry) {
+		d, repeated = e.take.repeatFor(r, c.Op.Limits, c.Op.Cost, c.asked.time)
+		if !repeated {
+			c.asked.found, c.asked.take = true, e.take
+			e.take.expire() // this take may well be charged
+			e.peek.expire()
+		}
+	})
+	return d, repeated
+}
+
+// remember counts from two times, since the store decided somewhere between them. Counting from
+// the question refuses no rightful retry, and counting from the answer promises none too soon.
+func (r *Remote) remember(c *Call, d decision.Decision) {
+	r.Cache.update(c.Op.Key, r.Fallback, func(e *entry, now int64) {
+		if r.Cache.resets.Load() != c.asked.resets {
+			return
+		}
+		refused := &refusal{decision: d, asker: r, cost: c.Op.Cost, learned: now}
+		unchanged := !r.ChangedSince(c) // or a refund may have overtaken the refusal
+		if unchanged && (d.Banned() || !r.CountsRefusals) {
+			refused.freshUntil = c.asked.time + min(d.Wait(), freshFor)
+		}
+		// Only the fallback has a use for more, and it knows itself what can never fit.
+		if r.OnError != OnErrorDeny && d.Wait() != algorithms.Never {
+			refused.holdsUntil = c.asked.time + d.Wait()
+		}
+		if r.OnError != OnErrorDeny && (d.Banned() || unchanged) {
+			e.setBan(d.BanLeft, c.asked.time, now)
+		}
+		e.setTake(refused)
+	})
+}
+
+// ChangedSince reports whether this node may have changed a take's key since the take was sent.
+func (r *Remote) ChangedSince(c *Call) bool {
+	return r.Cache.version(c.Op.Key).Load() != c.asked.version
+}
+
+// Reset implements Backend. It holds on this node even if the store fails.
+func (r *Remote) Reset(key store.Key, limits *store.Limits) error {
+	_ = r.Fallback.Reset(key, limits)
+	if err := r.Do(&store.Op{Kind: store.Reset, Key: key, Limits: limits}, new(store.Result)); err != nil || limits.NoBans {
+		return err
+	}
+	_, err := r.metadata(key, limits, store.MetadataOp{Names: []string{store.AddressName, store.HistoryName}, Writes: make([]store.Write, 2)})
+	if _, denied := errors.AsType[shared.Denied](err); denied {
+		return nil // a user with no right to metadata has written none
+	}
+	return err
+}
+
+// Address implements Backend.
+func (r *Remote) Address(key store.Key, limits *store.Limits) (address netip.Prefix) {
+	if texts, err := r.metadata(key, limits, store.MetadataOp{Names: []string{store.AddressName}}); err == nil {
+		address, _ = netip.ParsePrefix(texts[0])
+	}
+	return address
+}
+
+func (r *Remote) metadata(key store.Key, limits *store.Limits, op store.MetadataOp) (texts []string, err error) {
+	var result store.Result
+	err = r.SharedStore.Do(&store.Op{Kind: store.Metadata, Key: key, Limits: limits, Metadata: &op}, &result)
+	return result.Texts, err
+}
+
+// IsShared implements Backend.
+func (*Remote) IsShared() bool { return true }
+
+func (*Remote) source() decision.Source { return decision.FromStore }

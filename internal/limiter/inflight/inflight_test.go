@@ -1,0 +1,80 @@
+package inflight
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+type sharedLink struct{ *limitertest.Link }
+
+func (sharedLink) IsShared() bool { return true }
+
+// inStory runs a test on a key with 5 an hour and two slots.
+func inStory(t *testing.T, test func(s *limitertest.Story, link sharedLink)) {
+	counts := limitertest.Start(t, "redis")
+	synctest.Test(t, func(t *testing.T) {
+		rates := append(limitertest.Per(5, limitertest.Hour), algorithms.Window{Limit: 2, Size: store.Concurrent})
+		test(limitertest.NewStory(t, counts, store.Limits{}, rates), sharedLink{&limitertest.Link{Store: counts}})
+	})
+}
+
+func take(s *limitertest.Story, link sharedLink, cost int64, slot bool) (*store.Op, *store.Result) {
+	op, result := &store.Op{Key: s.Key, Limits: s.Limits, Cost: cost, Amount: cost, Tracking: Track(link, cost, slot, true)}, new(store.Result)
+	if err := link.Do(op, result); err != nil {
+		s.Fatal(err)
+	}
+	return op, result
+}
+
+func judge(s *limitertest.Story, link sharedLink, cost, own int64) decision.Outcome {
+	synctest.Wait()
+	op, result := take(s, link, cost, false)
+	pending := PendingIn(result, own)
+	return pending.Judge(op, result).Outcome
+}
+
+func TestARecordIsKeptUpUntilItsChargeAndItsSlotAreGone(t *testing.T) {
+	inStory(t, func(s *limitertest.Story, link sharedLink) {
+		op, result := take(s, link, 4, true)
+		record := Adopt(link, op, result)
+		time.Sleep(time.Minute)
+		s.HasCalled(link.Link, 1+12)
+		if others, itself := judge(s, link, 2, 0), judge(s, link, 2, 4); others != decision.Busy || itself != decision.Refused {
+			s.Errorf("another request gets outcome %d, and the same one %d", others, itself)
+		}
+
+		if err := record.Settle(&store.Op{Key: s.Key, Limits: s.Limits, Cost: 1}, result, true, false); err != nil || record.HasCharge() {
+			s.Fatal(err)
+		}
+		time.Sleep(time.Minute)
+		s.HasSlots(1)
+		if got := judge(s, link, 2, 0); got != decision.Refused {
+			s.Errorf("once it has settled, outcome %d", got)
+		}
+
+		record.FreeSlot()
+		s.HasSlots(0)
+		calls := link.Calls.Load()
+		time.Sleep(time.Minute)
+		s.HasCalled(link.Link, calls)
+	})
+}
+
+func TestAWithdrawalOutlastsAnOutage(t *testing.T) {
+	inStory(t, func(s *limitertest.Story, link sharedLink) {
+		op, _ := take(s, link, 1, true)
+		link.Over(limitertest.Down)
+		Withdraw(link, op)
+		time.Sleep(Life / 2)
+		s.HasSlots(1)
+		link.Over(limitertest.Network{})
+		time.Sleep(RetryAfter)
+		s.HasSlots(0)
+	})
+}

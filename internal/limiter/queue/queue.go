@@ -1,0 +1,232 @@
+// Package queue is who waits on this node, who is next, and for how long. It asks no store:
+// a waiter that is woken asks again itself.
+package queue
+
+import (
+	"context"
+	"math"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
+)
+
+// Queues keeps each key's requests in the order of their arrival. A request joins before
+// the store decides it, and stays if it has to wait. It outlives a config.
+type Queues struct {
+	byKey         keymap.Map[*queue]
+	keys, waiting atomic.Int64
+}
+
+// New returns queues that count their bytes in budget.
+func New(budget *keymap.Budget) *Queues { return &Queues{byKey: keymap.Map[*queue]{Budget: budget}} }
+
+// Waiting returns how many requests wait.
+func (qs *Queues) Waiting() int { return int(qs.waiting.Load()) }
+
+// Keys returns how many keys have a queue.
+func (qs *Queues) Keys() int { return int(qs.keys.Load()) }
+
+// Load is some requests and their cost, or the room for that many.
+type Load struct{ Requests, Cost int64 }
+
+// boundless is the room when nobody has a reason to wait.
+var boundless = Load{math.MaxInt64, math.MaxInt64}
+
+func (l *Load) add(sign, cost int64) { l.Requests, l.Cost = l.Requests+sign, l.Cost+sign*cost }
+
+// queue is one key's requests. Its shard's lock guards it, and its waiters' links.
+type queue struct {
+	front, back *Waiter
+
+	// waiting have stayed, and arriving are finding out whether to.
+	waiting, arriving Load
+
+	// started is whether any waiter has been woken by its timer.
+	started bool
+}
+
+// Waiter is one request in its key's queue.
+type Waiter struct {
+	queues         *Queues
+	shard          *keymap.Shard[*queue]
+	key            store.Key
+	queue          *queue // nil once it has left
+	previous, next *Waiter
+	cost           int64
+	limits         *store.Limits
+
+	// countedIn is the queue's waiting or arriving, once the request has reserved.
+	countedIn *Load
+
+	// wakeUps keeps one signal, so none is lost while the request is with the store.
+	wakeUps chan wakeUp
+}
+
+// wakeUp tells a waiter to ask the store.
+type wakeUp struct {
+	// behind is the cost of the waiters that were woken ahead of this one. For the queue's
+	// first wake-up, it is that of all the others.
+	behind int64
+	first  bool
+}
+
+// Join puts a request last in its key's queue, and reports whether anyone waits there.
+func (qs *Queues) Join(key store.Key, cost int64, limits *store.Limits) (w *Waiter, behindOthers bool) {
+	w = &Waiter{queues: qs, key: key, cost: cost, limits: limits, wakeUps: make(chan wakeUp, 1)}
+	w.shard = qs.byKey.Lock(key)
+	defer w.shard.Unlock()
+	w.queue = w.shard.Get(key)
+	if w.queue == nil {
+		w.queue = &queue{front: w}
+		w.shard.Put(key, w.queue, int64(unsafe.Sizeof(*w.queue)))
+		qs.keys.Add(1)
+	} else {
+		w.previous, w.queue.back.next = w.queue.back, w
+	}
+	w.queue.back = w
+	return w, w.queue.waiting.Requests > 0
+}
+
+// Reserve has later requests leave room for this one, and returns the room that others have
+// reserved before it. One that is still arriving counts for no more than this one costs,
+// since a dearer request may be about to be refused where this one would not.
+func (w *Waiter) Reserve() (ahead Load) {
+	w.shard.Lock()
+	defer w.shard.Unlock()
+	waiting, arriving := w.queue.waiting, w.queue.arriving
+	w.countedIn = &w.queue.arriving
+	w.countedIn.add(1, w.cost)
+	return Load{waiting.Requests + arriving.Requests, waiting.Cost + min(arriving.Cost, arriving.Requests*w.cost)}
+}
+
+// Stay lets a request that has reserved wait, unless its key or its zone has the most waiters already.
+func (w *Waiter) Stay(most Limits) bool {
+	w.shard.Lock()
+	defer w.shard.Unlock()
+	if w.queue.waiting.Requests >= most.OfKey {
+		return false
+	}
+	if w.queues.waiting.Add(1) > most.OfZone {
+		w.queues.waiting.Add(-1)
+		return false
+	}
+	w.countedIn.add(-1, w.cost)
+	w.countedIn = &w.queue.waiting
+	w.countedIn.add(1, w.cost)
+	return true
+}
+
+// SetLimits is for a waiter whose rates an operator has changed.
+func (w *Waiter) SetLimits(limits *store.Limits) {
+	w.shard.Lock()
+	defer w.shard.Unlock()
+	w.limits = limits
+}
+
+func (w *Waiter) waits() bool { return w.countedIn == &w.queue.waiting }
+
+// await returns when it is time to ask the store again, or ctx has ended. The front
+// of a queue asks at again, and any waiter asks a last time at its deadline.
+func (w *Waiter) await(ctx context.Context, again, deadline time.Time) (woken wakeUp) {
+	w.shard.Lock()
+	if again.After(deadline) || w.previous != nil {
+		again = deadline
+	}
+	w.shard.Unlock()
+
+	select {
+	case woken = <-w.wakeUps:
+	case <-ctx.Done():
+	case <-time.After(time.Until(again)):
+		w.shard.Lock()
+		defer w.shard.Unlock()
+		if !w.queue.started {
+			w.queue.started, woken = true, wakeUp{behind: w.queue.waiting.Cost - w.cost, first: true}
+		}
+	}
+	return woken
+}
+
+func (w *Waiter) wake(why wakeUp) {
+	select {
+	case w.wakeUps <- why:
+	default:
+	}
+}
+
+// Leave takes the request out of the queue, once d is its answer, and wakes whoever is next.
+// It does nothing for a nil Waiter, or a second time.
+func (w *Waiter) Leave(d decision.Decision) {
+	if w == nil || w.queue == nil {
+		return
+	}
+	w.shard.Lock()
+	defer w.shard.Unlock()
+	w.unlink()
+	// If the key is banned or the store has failed, nobody has a reason to wait.
+	room := boundless
+	if !d.Banned() && d.Rates() > 0 {
+		room = Load{d.Slots().Remaining, d.Remaining()}
+	}
+	w.queue.wakeThoseThatFit(room, w.limits)
+	w.queue = nil
+}
+
+func (w *Waiter) unlink() {
+	q := w.queue
+	if w.waits() {
+		w.queues.waiting.Add(-1)
+	}
+	if w.countedIn != nil {
+		w.countedIn.add(-1, w.cost)
+	}
+	if w.next != nil {
+		w.next.previous = w.previous
+	} else {
+		q.back = w.previous
+	}
+	switch {
+	case w.previous != nil:
+		w.previous.next = w.next
+	case w.next != nil:
+		q.front = w.next
+		q.front.wake(wakeUp{})
+	default:
+		w.shard.Delete(w.key)
+		w.queues.keys.Add(-1)
+	}
+}
+
+// wakeThoseThatFit wakes many at once, or a queue would not clear on a store that is far away.
+// The room is under the given limits.
+func (q *queue) wakeThoseThatFit(room Load, limits *store.Limits) {
+	var ahead Load
+	for w, left := q.front, q.waiting.Requests; left > 0 && ahead.Requests < room.Requests && ahead.Cost+max(w.cost, 1) <= room.Cost; w = w.next {
+		if w.waits() {
+			if room != boundless && !w.limits.SameRates(limits) {
+				return // the room says nothing of this waiter's rates, and the rest are behind it
+			}
+			w.wake(wakeUp{behind: ahead.Cost})
+			left--
+		}
+		ahead.add(1, w.cost)
+	}
+}
+
+// WakeFirst tells the front of a key's queue that something has changed. It reports whether there is a queue.
+func (qs *Queues) WakeFirst(key store.Key) bool {
+	if qs.keys.Load() == 0 {
+		return false
+	}
+	shard := qs.byKey.Lock(key)
+	defer shard.Unlock()
+	q := shard.Get(key)
+	if q != nil {
+		q.front.wake(wakeUp{})
+	}
+	return q != nil
+}

@@ -1,0 +1,78 @@
+package queue
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
+)
+
+func perSecond(limit int64) *store.Limits {
+	return &store.Limits{MaxEntries: 100, Windows: []algorithms.Window{{Limit: limit, Size: 1000}}}
+}
+
+func stays(qs *Queues, key byte, cost int64, most Limits) (*Waiter, bool) {
+	w, _ := qs.Join(store.Key{key}, cost, perSecond(9))
+	w.Reserve()
+	return w, w.Stay(most)
+}
+
+func TestLeavingWakesTheWaitersThatFit(t *testing.T) {
+	qs := New(new(keymap.Budget))
+	var waiters []*Waiter
+	for _, cost := range []int64{1, 2, 1, 3, 1} {
+		w, _ := stays(qs, 1, cost, Policy{MaxWait: 1}.Limits())
+		waiters = append(waiters, w)
+	}
+	waiters[0].Leave(decision.New(decision.Allowed, perSecond(9), func(int) algorithms.Status { return algorithms.Status{Remaining: 5} }))
+	var woken []int
+	for _, w := range waiters[1:] {
+		woken = append(woken, len(w.wakeUps))
+	}
+	last, _ := qs.Join(store.Key{1}, 1, nil)
+	if owed := last.Reserve(); fmt.Sprint(woken, owed) != "[1 1 0 0] {4 7}" {
+		t.Errorf("got %v woken and %d owed", woken, owed)
+	}
+}
+
+func TestQueuesAreBoundedAndCountedUntilTheyEmpty(t *testing.T) {
+	budget := new(keymap.Budget)
+	qs := New(budget)
+	var waiters []*Waiter
+	var stayed []bool
+	for _, key := range []byte{1, 1, 1, 2, 2} {
+		w, ok := stays(qs, key, 1, Limits{OfKey: 2, OfZone: 3})
+		waiters, stayed = append(waiters, w), append(stayed, ok)
+	}
+	if got := fmt.Sprint(stayed, qs.Waiting(), qs.Keys()); got != "[true true false true false] 3 2" || budget.Used() == 0 {
+		t.Errorf("got %s, in %d bytes", got, budget.Used())
+	}
+	for _, w := range append(waiters, waiters[0], nil) {
+		w.Leave(decision.Decision{})
+	}
+	if qs.Waiting() != 0 || qs.Keys() != 0 || budget.Used() != 0 || qs.WakeFirst(store.Key{1}) {
+		t.Errorf("%d wait for %d keys, in %d bytes", qs.Waiting(), qs.Keys(), budget.Used())
+	}
+}
+
+func TestAnETAAddsAWindowForEachWholeLimitAhead(t *testing.T) {
+	limits := perSecond(3)
+	var log ledger.Ledger
+	var result store.Result
+	for _, at := range []int64{10_100, 10_200, 10_300} {
+		log.Apply(&store.Op{Limits: limits, Cost: 1, Amount: 1}, at, &result)
+	}
+	var waits []int64
+	for total := range int64(7) {
+		peek := &store.Op{Limits: Lowered(limits, total+1), Cost: 1}
+		log.Apply(peek, 11_000, &result)
+		waits = append(waits, ETA(limits, total+1, peek, &result).Wait())
+	}
+	if got := fmt.Sprint(waits); got != "[100 200 300 1100 1200 1300 2100]" {
+		t.Errorf("got %s", got)
+	}
+}
