@@ -3,11 +3,14 @@ package clock
 
 import "time"
 
-var started = time.Now()
+var (
+	started = time.Now()
+	startedNanos = started.UnixNano()
+)
 
 // Monotonic does not follow steps of the system clock.
 func Monotonic() int64 {
-	return (started.UnixNano() + int64(time.Since(started))) / int64(time.Millisecond)
+	return (startedNanos + int64(time.Since(started))) / int64(time.Millisecond)
 }
 
 // Injected, if a test sets it before it loads a config, is the clock of every zone and store.

@@ -21,6 +21,7 @@ type zoneCheck struct {
 	reserved   *limiter.Reservation // nil if it has no slot, and its charge can never change
 	next       *zoneCheck
 	retryAfter int32 // seconds, as sent; 0 for none
+	verdict    telemetry.Verdict
 	problem    body.Problem
 
 	observing   bool
@@ -30,104 +31,87 @@ type zoneCheck struct {
 	redirected  bool
 }
 
-func (v *zoneCheck) verdict() telemetry.Verdict {
-	switch {
-	case v.decision.Passes():
-		return telemetry.Allowed
-	case v.observing:
-		return telemetry.WouldRefuse
-	}
-	return telemetry.Refused
-}
-
 // styles returns the headers that the check sends.
-func (v *zoneCheck) styles() headers.Styles {
-	if v.observing || v.decision.Rates() == 0 {
+func (c *zoneCheck) styles() headers.Styles {
+	if c.observing || c.decision.Rates() == 0 {
 		return 0
 	}
-	if v.redirected {
-		return v.handler.options.Styles &^ headers.Draft12
+	if c.redirected {
+		return c.handler.options.Styles &^ headers.Draft12
 	}
-	return v.handler.options.Styles
+	return c.handler.options.Styles
 }
 
 // needsWatching reports whether anything is to be done when the headers leave: a charge
 // that others see as pending is to be closed, a single-valued field kept from an upstream's,
 // a field kept off a redirect, or the length of a response noted that holds a slot.
-func (v *zoneCheck) needsWatching() bool {
-	return v.reserved != nil && (v.handler.zone.Settles() || v.reserved.Unconfirmed()) || v.styles()&^headers.Draft10 != 0 || v.reserved.HasSlot()
+func (c *zoneCheck) needsWatching() bool {
+	return c.reserved != nil && (c.handler.zone.Settles() || c.reserved.Unconfirmed()) || c.styles()&^headers.Draft10 != 0 || c.reserved.HasSlot()
 }
 
-// update takes the decision that a correction gave, and reports whether there is one.
-func (v *zoneCheck) update(d decision.Decision, known bool) bool {
+// update takes the decision that a correction gave, if it gave one.
+func (c *zoneCheck) update(d decision.Decision, known bool) {
 	if known {
-		d.Waited = v.decision.Waited
-		v.decision = d
-	}
-	return known
-}
-
-func (v *zoneCheck) reportBan(c *client) {
-	if z := v.handler.zone; v.decision.BanBegan {
-		z.Reporter.Banned(v.observing, v.decision, &c.key, c.address)
+		d.Waited = c.decision.Waited
+		c.decision = d
 	}
 }
 
 // policy describes the rates of the decision, which under a grant are not the plan's.
-func (v *zoneCheck) policy() *headers.Policy {
-	if limits := v.decision.Limits; limits != nil && limits != v.plan.Limits && !limits.SameRates(v.plan.Limits) {
-		return v.handler.zone.GrantedPlan(limits).Policy
+func (c *zoneCheck) policy() *headers.Policy {
+	if limits := c.decision.Limits; limits != nil && limits != c.plan.Limits && !limits.SameRates(c.plan.Limits) {
+		return c.handler.zone.GrantedPlan(limits).Policy
 	}
-	return v.plan.Policy
+	return c.plan.Policy
 }
 
-// isFinalFor reports whether v's charge stays whatever a later check decides, because
+// isFinalFor reports whether c's charge stays whatever a later check decides, because
 // the request has reached its backend in between.
-func (v *zoneCheck) isFinalFor(later *zoneCheck) bool {
-	return v.answered || later.pastBackend && !v.pastBackend
+func (c *zoneCheck) isFinalFor(later *zoneCheck) bool {
+	return c.answered || later.pastBackend && !c.pastBackend
 }
 
 // covers reports whether a later check by the same zone and key has nothing to add.
-func (v *zoneCheck) covers(later *zoneCheck) bool {
+func (c *zoneCheck) covers(later *zoneCheck) bool {
 	switch {
-	case v.answered:
+	case c.answered:
 		return true
-	case v.isFinalFor(later):
-		return later.cost <= v.cost || v.handler.zone.LateCosts
+	case c.isFinalFor(later):
+		return later.cost <= c.cost || c.handler.zone.LateCosts
 	}
-	return later.cost <= v.cost && later.plan.Limits.Equal(v.plan.Limits) && later.observing == v.observing
+	return later.cost <= c.cost && later.plan.Limits.Equal(c.plan.Limits) && later.observing == c.observing
 }
 
 // makeWayFor gives the charge and any slot back, so that a later check can take the whole. A
 // final charge stays, and it returns how much of the whole such charges have paid.
-func (v *zoneCheck) makeWayFor(later *zoneCheck) (paid int64) {
-	v.replaced = true
+func (c *zoneCheck) makeWayFor(later *zoneCheck) (paid int64) {
+	c.replaced = true
 	switch {
-	case v.isFinalFor(later) && v.decision.Outcome == decision.Allowed:
-		return v.cost
-	case v.reserved != nil:
-		v.reserved.Cancel()
-		return v.reserved.Paid
+	case c.isFinalFor(later) && c.decision.Outcome == decision.Allowed:
+		return c.cost
+	case c.reserved != nil:
+		c.reserved.Cancel()
+		return c.reserved.Paid
 	}
 	return 0
 }
 
 // rank orders checks by how much they say about what became of the request.
-func (v *zoneCheck) rank() int {
-	switch verdict := v.verdict(); {
-	case verdict == telemetry.Refused:
+func (c *zoneCheck) rank() int {
+	switch {
+	case c.verdict == telemetry.Refused:
 		return 3
-	case verdict == telemetry.WouldRefuse:
+	case c.verdict == telemetry.WouldRefuse:
 		return 2
-	case !v.observing:
+	case !c.observing:
 		return 1
 	}
 	return 0
 }
 
-func (v *zoneCheck) tighterThan(other *zoneCheck) bool {
-	if v.decision.Rates() == 0 || other.decision.Rates() == 0 {
-		return v.decision.Rates() > 0
+func (c *zoneCheck) tighterThan(other *zoneCheck) bool {
+	if c.decision.Rates() == 0 || other.decision.Rates() == 0 {
+		return c.decision.Rates() > 0
 	}
-	return decision.Tighter(v.decision.Tightest(), other.decision.Tightest())
+	return decision.Tighter(c.decision.Tightest(), other.decision.Tightest())
 }

@@ -24,8 +24,11 @@ const moduleName = "sliding_ratelimit"
 type Group struct {
 	*zone.Zone
 	handlers []*Handler
-	needs    bodyNeeds   // of its usage handlers
-	followed func() bool // whether another zone can follow any of the handlers
+	needs    bodyNeeds // of its usage handlers
+
+	// followed is whether another zone can follow any of the handlers. It is known once all routes are.
+	followed bool
+	surveyed sync.Once
 
 	warnCompressed, warnUnreported func()
 }
@@ -33,7 +36,6 @@ type Group struct {
 // NewGroup returns a group with no handlers yet.
 func NewGroup(z *zone.Zone) *Group {
 	g := &Group{Zone: z}
-	g.followed = sync.OnceValue(func() bool { return slices.ContainsFunc(g.Places(), (*routeinfo.Place).Followed) })
 	g.warnCompressed = sync.OnceFunc(func() {
 		z.Logger.Warn("cost_body cannot read a compressed reply, which costs what was reserved; let the upstream see the request's Accept-Encoding: identity")
 	})
@@ -41,6 +43,11 @@ func NewGroup(z *zone.Zone) *Group {
 		z.Logger.Warn("a whole reply had none of cost_body's fields, so it cost its reservation or its events; check the fields, and have the upstream report usage")
 	})
 	return g
+}
+
+func (g *Group) isFollowed() bool {
+	g.surveyed.Do(func() { g.followed = slices.ContainsFunc(g.Places(), (*routeinfo.Place).Followed) })
+	return g.followed
 }
 
 // Places returns where the group's handlers stand among the routes.

@@ -23,8 +23,8 @@ type readAhead struct {
 
 // newReadAhead returns nil where there is no need, or where reading could do harm: the
 // body is large or endless, or the client sends it only when told to.
-func newReadAhead(r *http.Request) *readAhead {
-	if r.ProtoMajor != 1 || r.ContentLength <= 0 || r.ContentLength > maxReadAhead || r.Header.Get("Expect") != "" {
+func (h *Handler) newReadAhead(r *http.Request) *readAhead {
+	if h.zone.MaxWait == 0 || r.ProtoMajor != 1 || r.ContentLength <= 0 || r.ContentLength > maxReadAhead || r.Header.Get("Expect") != "" {
 		return nil
 	}
 	return &readAhead{request: r}

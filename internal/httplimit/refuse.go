@@ -59,10 +59,10 @@ func (c *zoneCheck) violatedPolicies() (names []string) {
 }
 
 // retryAfter returns the seconds to tell a refused client, or 0 if it is no use to retry.
-func (o *Options) retryAfter(d decision.Decision) int32 {
+func (o *Options) retryAfter(d *decision.Decision) int32 {
 	var wait int64
 	switch {
-	case d.Passes() || d.Outcome == decision.Keyless || d.Wait() == algorithms.Never:
+	case d.Outcome == decision.Keyless || d.Wait() == algorithms.Never:
 		return 0
 	case d.Outcome == decision.Unavailable:
 		wait = time.Second.Milliseconds()

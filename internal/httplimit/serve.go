@@ -21,147 +21,152 @@ import (
 
 // ServeHTTP decides the request, and then refuses it or passes it on.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	s := stateOf(r, h.place.AccessLogs)
+	repl := replacerOf(r)
+	s := stateOf(r, repl, h.place.AccessLogs)
 
-	defer h.needs.release(r)
-	c, counted := h.zone.identify(w, r, h.needsOf(r))
-	if counted && h.zone.MaxWait > 0 {
-		if body := newReadAhead(r); body != nil {
-			c.onWait = body.start
+	if len(h.needs.fields) > 0 {
+		defer releaseBody(r)
+	}
+	var who client
+	var c *zoneCheck
+	if h.zone.identify(&who, w, r, repl, h.needsOf(r)) {
+		if body := h.newReadAhead(r); body != nil {
+			who.onWait = body.start
 			defer body.reading.Wait()
 		}
+		c = h.decide(s, r, &who)
 	}
-	var v *zoneCheck
-	if counted {
-		v = h.decide(s, r, &c)
-	}
-	if v != nil && v.verdict() == telemetry.Refused {
-		s.refundBefore(v)
+	if c != nil && c.verdict == telemetry.Refused {
+		s.refundBefore(c)
 		s.writeFields(w.Header())
-		return h.refuse(w, r, v, c.values)
+		return h.refuse(w, r, c, who.values)
 	}
 
 	if s.hasUnconfirmed() && !h.place.MayMeetAnother(r) {
 		s.confirmCharges()
 	}
-	if v == nil {
+	if c == nil {
 		return next.ServeHTTP(w, r)
 	}
-	if v.styles() != 0 {
+	defer c.responseEnded()
+	if c.styles() != 0 {
 		s.writeFields(w.Header())
 	}
-	return h.pass(s, v, &c.client, w, r, next)
+	if !c.needsWatching() {
+		return next.ServeHTTP(w, r)
+	}
+	return h.watch(s, c, &who, w, r, next)
 }
 
-// client is whom a request counts against.
+// client is whom a request counts against, and under which rates.
 type client struct {
 	key     key.Key
-	address netip.Addr
 	named   bool // the key is the request's own, and does not stand in for a missing one
-}
+	keyless bool
 
-// claim is what a request asks of a zone.
-type claim struct {
-	client
 	plan      *zone.Plan // the zone's own if it is unlimited
 	unlimited bool
 	observing bool
-	keyless   bool
-	values    key.Values
-	problem   body.Problem
-	onWait    func() // nil unless something is to be done before it waits in a queue
+
+	values  key.Values
+	problem body.Problem
+	onWait  func() // nil unless something is to be done before it waits in a queue
 }
 
 // identify reads the request. It returns false for one that passes uncounted, whatever operators have done.
-func (z *Group) identify(w http.ResponseWriter, r *http.Request, needs bodyNeeds) (c claim, counted bool) {
-	c.address = key.ParseAddress(caddy.ToString(caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey)))
-	if len(z.Exempt) > 0 && z.Exempts(c.address) && !isEarlyData(r) {
-		return c, false
+func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, repl *caddy.Replacer, needs bodyNeeds) (counted bool) {
+	from := key.Request{HTTP: r, Values: repl}
+	if len(g.Exempt) > 0 {
+		from.ClientIP = key.ClientAddress(r)
+		if g.Exempts(from.ClientIP) && !isEarlyData(r) {
+			return false
+		}
 	}
-	c.observing = z.Observes(replacerOf(r))
-	c.values, c.problem = needs.valuesOf(w, r, c.observing)
-	if c.problem != 0 {
-		c.plan, c.keyless = z.OwnPlan(), true
-		return c, true
+	who.observing = g.Observes(repl)
+	if len(needs.fields) > 0 {
+		from.Values, who.problem = needs.read(w, r, who.observing)
 	}
-	c.plan = z.PlanFor(c.values)
-	if c.plan == nil {
-		c.plan, c.unlimited = z.OwnPlan(), true
+	who.values = from.Values
+	if who.problem != 0 {
+		who.plan, who.keyless = g.OwnPlan(), true
+		return true
+	}
+	who.plan = g.PlanFor(who.values)
+	if who.plan == nil {
+		who.plan, who.unlimited = g.OwnPlan(), true
 	}
 	var found key.Outcome
-	c.key, found = z.Key.Of(&key.Request{HTTP: r, ClientIP: c.address, Values: c.values})
-	if found == key.Skipped || found == key.Rejected && c.unlimited {
-		return c, false
-	}
-	c.named, c.keyless = found == key.Counted, found == key.Rejected || found == key.Ambiguous
-	return c, true
+	who.key, found = g.Key.Of(&from)
+	who.named, who.keyless = found == key.Counted, found == key.Rejected || found == key.Ambiguous
+	return found != key.Skipped && (found != key.Rejected || !who.unlimited)
 }
 
 // isEarlyData reports whether the handshake is unfinished, so that the address can be spoofed.
 func isEarlyData(r *http.Request) bool { return r.TLS != nil && !r.TLS.HandshakeComplete }
 
-func (c *claim) request() limiter.Request {
-	return limiter.Request{Key: c.key.Digest, Address: c.key.Address(), Limits: c.plan.Limits, Unlimited: c.unlimited, Observing: c.observing, OnWait: c.onWait}
+func (who *client) request() *limiter.Request {
+	return &limiter.Request{Key: who.key.Digest, Address: who.key.Address(), Limits: who.plan.Limits, Unlimited: who.unlimited, Observing: who.observing, OnWait: who.onWait}
 }
 
 // decide asks the limiter, and reports its answer. It returns nil for a request that is
 // unlimited, or has passed this zone already and owes it no more.
-func (h *Handler) decide(s *requestState, r *http.Request, c *claim) *zoneCheck {
-	z := h.zone
-	v := zoneCheck{handler: h, plan: c.plan, key: c.key.Digest, cost: h.cost(c.values), problem: c.problem, observing: c.observing, pastBackend: h.isPastBackend(r)}
-	asked := c.request()
-	asked.Refundable = z.followed()
+func (h *Handler) decide(s *requestState, r *http.Request, who *client) *zoneCheck {
+	z, earlier, c := h.zone, s.find(h.zone, who.key.Digest), s.spare()
+	c.plan, c.key, c.cost = who.plan, who.key.Digest, h.cost(who.values)
+	c.problem, c.observing, c.pastBackend = who.problem, who.observing, h.isPastBackend(r)
+	asked := who.request()
+	asked.Refundable = z.isFollowed()
 	asked.Last = asked.Refundable && z.HasBans() && !h.place.MayMeetAnother(r)
 
 	// A request that passes a zone twice is charged its highest cost, once, and holds one slot.
-	earlier := s.find(z, v.key)
-	if earlier != nil {
-		if c.unlimited {
-			return nil
-		}
-		if earlier.verdict() == telemetry.Refused {
-			return earlier
-		}
-		if earlier.covers(&v) {
-			return nil
-		}
-		v.cost = max(v.cost, earlier.cost)
-		asked.Paid = earlier.makeWayFor(&v)
-		asked.NoSlot = s.holdsSlot(z, v.key)
+	switch {
+	case earlier == nil:
+	case who.unlimited:
+		return nil
+	case earlier.verdict == telemetry.Refused:
+		return earlier
+	case earlier.covers(c):
+		return nil
+	default:
+		c.cost = max(c.cost, earlier.cost)
+		asked.Paid = earlier.makeWayFor(c)
+		asked.NoSlot = s.holdsSlot(z, c.key)
 	}
-	asked.Cost = v.cost - asked.Paid
+	asked.Cost = c.cost - asked.Paid
 
 	switch {
-	case c.problem == body.NoRoom:
-		v.decision.Outcome = decision.Unavailable
-	case c.keyless:
-		v.decision.Outcome = decision.Keyless
+	case who.problem == body.NoRoom:
+		c.decision = decision.Decision{Outcome: decision.Unavailable}
+	case who.keyless:
+		c.decision = decision.Decision{Outcome: decision.Keyless}
 	default:
-		v.decision, v.reserved = z.Limiter.Take(r.Context(), &asked)
+		c.decision, c.reserved = z.Limiter.Take(r.Context(), asked)
 	}
-	if v.decision.Outcome == decision.Unlimited {
+	switch {
+	case c.decision.Outcome == decision.Unlimited:
 		return nil
+	case c.decision.Passes():
+	case c.observing:
+		c.verdict, c.retryAfter = telemetry.WouldRefuse, h.options.retryAfter(&c.decision)
+	default:
+		c.verdict, c.retryAfter = telemetry.Refused, h.options.retryAfter(&c.decision)
 	}
-	v.retryAfter = h.options.retryAfter(v.decision)
+	s.add(c, h)
 
-	if earlier == nil || earlier.verdict() != v.verdict() {
-		z.Reporter.Decided(v.verdict(), v.decision, &c.key, c.address)
+	if earlier == nil || earlier.verdict != c.verdict {
+		z.Reporter.Decided(c.verdict, &c.decision, &who.key, func() netip.Addr { return key.ClientAddress(r) })
 	}
-	v.reportBan(&c.client)
-	return s.add(v)
+	if c.decision.BanBegan {
+		z.Reporter.Banned(c.observing, &c.decision, &who.key, key.ClientAddress(r))
+	}
+	return c
 }
 
-// pass hands the request to the next handler, and watches the response if the charge,
-// the slot or the fields depend on it.
-func (h *Handler) pass(s *requestState, v *zoneCheck, who *client, w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	defer v.responseEnded()
-	if !v.needsWatching() {
-		return next.ServeHTTP(w, r)
-	}
-
-	watched := &watcher{ResponseWriterWrapper: caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, state: s, check: v, request: r}
+// watch hands the request to the next handler, and follows its response.
+func (h *Handler) watch(s *requestState, c *zoneCheck, who *client, w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	watched := &watcher{ResponseWriterWrapper: caddyhttp.ResponseWriterWrapper{ResponseWriter: w}, state: s, check: c, request: r}
 	if h.zone.Settles() {
-		watched.settlement = &settlement{client: *who, mayForgive: who.named && !isSafe(r.Method)}
+		watched.settlement = &settlement{key: who.key, address: key.ClientAddress(r), mayForgive: who.named && !isSafe(r.Method)}
 	}
 	if h.zone.CostBody != nil {
 		defer askUncompressed(r)()
@@ -177,38 +182,35 @@ func (h *Handler) pass(s *requestState, v *zoneCheck, who *client, w http.Respon
 // headersLeaving is the first moment of a response: its final status is known, and
 // its headers can still be changed. Only the first call counts.
 func (w *watcher) headersLeaving(status int) {
-	v, s := w.check, w.state
-	if v.answered {
+	c, s := w.check, w.state
+	if c.answered {
 		return
 	}
-	v.answered = true
+	c.answered = true
 	// That draft has no fields on a redirect, where a quota of 0 could keep the client from following it.
-	v.redirected = status/100 == 3 && v.styles()&headers.Draft12 != 0
+	c.redirected = status/100 == 3 && c.styles()&headers.Draft12 != 0
 	s.fields.NoteUpstream(w.Header())
-	settled := v.reserved != nil && v.update(w.settle(status))
-	if settled {
-		v.reportBan(&w.settlement.client)
-	}
-	if settled || v.redirected {
+	settled := c.reserved != nil && w.settled(w.settle(status))
+	if settled || c.redirected {
 		s.writeFields(w.Header())
 	}
 	s.fields.KeepTighter(w.Header())
-	if v.reserved.HasSlot() || w.isMetering() {
+	if c.reserved.HasSlot() || w.isMetering() {
 		w.expectLastByte(status)
 	}
 }
 
 // responseEnded is the last moment, for a response that is watched. whole is whether the client has been sent all of it.
 func (w *watcher) responseEnded(whole bool) {
-	if w.isMetering() && w.check.update(w.settleByMeter(whole)) {
-		w.check.reportBan(&w.settlement.client)
+	if w.isMetering() {
+		w.settled(w.settleByMeter(whole))
 	}
 	w.check.responseEnded()
 }
 
 // responseEnded lets a charge stand that is still pending, because nothing watched it
 // or after a panic. A slot is held until now.
-func (v *zoneCheck) responseEnded() {
-	v.answered = true
-	v.reserved.End()
+func (c *zoneCheck) responseEnded() {
+	c.answered = true
+	c.reserved.End()
 }

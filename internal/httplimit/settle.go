@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/meter"
@@ -19,7 +21,10 @@ import (
 
 // settlement is what a zone that settles keeps for that.
 type settlement struct {
-	client     client // settling may begin a ban, which is logged
+	// Settling may begin a ban, which is logged.
+	key     key.Key
+	address netip.Addr
+
 	mayForgive bool
 
 	// These are set while the cost is being read from the response's body.
@@ -54,17 +59,26 @@ func askUncompressed(r *http.Request) (restore func()) {
 
 func (w *watcher) isMetering() bool { return w.settlement != nil && w.settlement.meter != nil }
 
+// settled takes the decision that settling gave, and reports whether there is one.
+func (w *watcher) settled(d decision.Decision, known bool) bool {
+	c := w.check
+	if c.update(d, known); known && d.BanBegan {
+		c.handler.zone.Reporter.Banned(c.observing, &c.decision, &w.settlement.key, w.settlement.address)
+	}
+	return known
+}
+
 // settle closes the charge by what the response's head says, or has its body read for that.
 func (w *watcher) settle(status int) (decision.Decision, bool) {
-	v := w.check
-	z, reserved := v.handler.zone, v.reserved
+	c := w.check
+	z, reserved := c.handler.zone, c.reserved
 	if !z.Settles() {
 		reserved.Close() // no zone can refuse the request any more
 		return decision.Decision{}, false
 	}
 
 	stated, refuser := w.Header().Get(z.CostHeader), w.state.refuser()
-	if refuser != nil && refuser.pastBackend && !v.pastBackend {
+	if refuser != nil && refuser.pastBackend && !c.pastBackend {
 		// The backend has done its work, so it is its answer that counts, and not the refusal.
 		status, stated = refuser.handler.backendAnswer(w.request, z.CostHeader)
 	}

@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"slices"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/zap"
 
@@ -23,14 +24,14 @@ type requestState struct {
 }
 
 // stateOf returns the request's state, which the first zone makes.
-func stateOf(r *http.Request, accessLogs bool) *requestState {
+func stateOf(r *http.Request, repl *caddy.Replacer, accessLogs bool) *requestState {
 	vars := r.Context().Value(caddyhttp.VarsCtxKey).(map[string]any)
 	if s, ok := vars[stateVar].(*requestState); ok {
 		return s
 	}
 	s := new(requestState)
 	vars[stateVar] = s
-	replacerOf(r).Map(s.placeholder)
+	repl.Map(s.placeholder)
 	if accessLogs {
 		if extra, ok := r.Context().Value(caddyhttp.ExtraLogFieldsCtxKey).(*caddyhttp.ExtraLogFields); ok {
 			extra.Add(zap.Inline(s))
@@ -39,32 +40,39 @@ func stateOf(r *http.Request, accessLogs bool) *requestState {
 	return s
 }
 
-func (s *requestState) add(v zoneCheck) *zoneCheck {
+// spare returns an empty check, which counts for nothing until it is added.
+func (s *requestState) spare() *zoneCheck {
+	if s.first.handler == nil {
+		return &s.first
+	}
+	return new(zoneCheck)
+}
+
+func (s *requestState) add(c *zoneCheck, by *Handler) {
+	c.handler = by
+	if c == &s.first {
+		return
+	}
 	last := &s.first
-	if last.handler != nil {
-		for last.next != nil {
-			last = last.next
-		}
-		last.next = new(zoneCheck)
+	for last.next != nil {
 		last = last.next
 	}
-	*last = v
-	return last
+	last.next = c
 }
 
 // checks yields them in order, without those that have been replaced.
 func (s *requestState) checks(yield func(*zoneCheck) bool) {
-	for v := &s.first; v != nil && v.handler != nil; v = v.next {
-		if !v.replaced && !yield(v) {
+	for c := &s.first; c != nil && c.handler != nil; c = c.next {
+		if !c.replaced && !yield(c) {
 			return
 		}
 	}
 }
 
 func (s *requestState) find(z *Group, key store.Key) *zoneCheck {
-	for v := range s.checks {
-		if v.handler.zone == z && v.key == key {
-			return v
+	for c := range s.checks {
+		if c.handler.zone == z && c.key == key {
+			return c
 		}
 	}
 	return nil
@@ -72,8 +80,8 @@ func (s *requestState) find(z *Group, key store.Key) *zoneCheck {
 
 // holdsSlot looks at replaced checks too, since one whose charge is final keeps its slot.
 func (s *requestState) holdsSlot(z *Group, key store.Key) bool {
-	for v := &s.first; v != nil; v = v.next {
-		if v.reserved.HasSlot() && v.handler.zone == z && v.key == key {
+	for c := &s.first; c != nil; c = c.next {
+		if c.reserved.HasSlot() && c.handler.zone == z && c.key == key {
 			return true
 		}
 	}
@@ -82,9 +90,9 @@ func (s *requestState) holdsSlot(z *Group, key store.Key) bool {
 
 // refuser returns the check that refused the request, or nil.
 func (s *requestState) refuser() *zoneCheck {
-	for v := range s.checks {
-		if v.verdict() == telemetry.Refused {
-			return v
+	for c := range s.checks {
+		if c.verdict == telemetry.Refused {
+			return c
 		}
 	}
 	return nil
@@ -92,17 +100,17 @@ func (s *requestState) refuser() *zoneCheck {
 
 // refundBefore gives back what earlier zones have charged a request that is being refused.
 func (s *requestState) refundBefore(refuser *zoneCheck) {
-	for v := range s.checks {
-		if v.reserved != nil && !v.isFinalFor(refuser) && v.handler.zone.Count != limiter.CountAttempts {
-			v.update(v.reserved.Cancel())
+	for c := range s.checks {
+		if c.reserved != nil && !c.isFinalFor(refuser) && c.handler.zone.Count != limiter.CountAttempts {
+			c.update(c.reserved.Cancel())
 		}
 	}
 }
 
 // hasUnconfirmed reports whether any charge counts as pending only because a later zone might refuse.
 func (s *requestState) hasUnconfirmed() bool {
-	for v := range s.checks {
-		if v.reserved.Unconfirmed() {
+	for c := range s.checks {
+		if c.reserved.Unconfirmed() {
 			return true
 		}
 	}
@@ -110,18 +118,18 @@ func (s *requestState) hasUnconfirmed() bool {
 }
 
 func (s *requestState) confirmCharges() {
-	for v := range s.checks {
-		v.reserved.Confirm()
+	for c := range s.checks {
+		c.reserved.Confirm()
 	}
 }
 
 func (s *requestState) writeFields(h http.Header) {
 	reports := make([]headers.Report, 0, 4)
-	for v := range s.checks {
+	for c := range s.checks {
 		// Names in a field are unique, so of a zone met under two keys only the last speaks.
-		reports = slices.DeleteFunc(reports, func(r headers.Report) bool { return r.Policy.Zone == v.handler.zone.Name })
-		if !v.observing {
-			reports = append(reports, headers.Report{Styles: v.styles(), Policy: v.policy(), Decision: &v.decision})
+		reports = slices.DeleteFunc(reports, func(r headers.Report) bool { return r.Policy.Zone == c.handler.zone.Name })
+		if !c.observing {
+			reports = append(reports, headers.Report{Styles: c.styles(), Policy: c.policy(), Decision: &c.decision})
 		}
 	}
 	s.fields.Write(h, reports)

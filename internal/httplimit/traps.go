@@ -16,10 +16,10 @@ import (
 // This file words the mistakes that lie in where a zone stands among Caddy's routes.
 
 // WarnOfTraps logs them, once all routes have been provisioned.
-func (z *Group) WarnOfTraps() {
-	runsSomewhere := slices.ContainsFunc(z.handlers, func(h *Handler) bool { return h.place.Findings().Obstacle == nil })
+func (g *Group) WarnOfTraps() {
+	runsSomewhere := slices.ContainsFunc(g.handlers, func(h *Handler) bool { return h.place.Findings().Obstacle == nil })
 	hosts := map[string][]string{} // by warning, since a snippet makes the same mistake in every site
-	for _, h := range z.handlers {
+	for _, h := range g.handlers {
 		found := h.place.Findings()
 		var warnings []string
 		switch {
@@ -35,7 +35,7 @@ func (z *Group) WarnOfTraps() {
 		}
 	}
 	for _, warning := range slices.Sorted(maps.Keys(hosts)) {
-		z.Logger.Warn(warning, zap.Strings("hosts", slices.Compact(hosts[warning])))
+		g.Logger.Warn(warning, zap.Strings("hosts", slices.Compact(hosts[warning])))
 	}
 }
 

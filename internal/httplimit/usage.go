@@ -25,21 +25,23 @@ func ServeUsage(w http.ResponseWriter, r *http.Request, groups []*Group) error {
 
 // addUsage does not fall back on this node's count, which a customer would take for the whole.
 func (g *Group) addUsage(usage *reply.Usage, w http.ResponseWriter, r *http.Request) (failure *reply.Reason) {
-	defer g.needs.release(r)
-	c, counted := g.identify(w, r, g.needs)
+	if len(g.needs.fields) > 0 {
+		defer releaseBody(r)
+	}
+	var who client
 	switch {
-	case !counted:
+	case !g.identify(&who, w, r, replacerOf(r), g.needs):
 		usage.Add(g.Name, decision.Decision{Outcome: decision.Unlimited}, false)
 		return nil
-	case c.problem != 0:
-		return reply.ReasonFor(c.problem)
-	case c.keyless:
+	case who.problem != 0:
+		return reply.ReasonFor(who.problem)
+	case who.keyless:
 		return reply.Keyless
 	}
-	d, err := g.Limiter.Usage(new(c.request()))
+	d, err := g.Limiter.Usage(who.request())
 	if err != nil {
 		return reply.Unavailable
 	}
-	usage.Add(g.Name, d, d.Banned() && !c.observing)
+	usage.Add(g.Name, d, d.Banned() && !who.observing)
 	return nil
 }

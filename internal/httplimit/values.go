@@ -27,10 +27,10 @@ type bodyNeeds struct {
 
 // bodyNeeds trusts a body's type in front of an LLM's API. That takes no URL-encoded
 // forms, and its prompts may hold any text, such as a link with &model= in it.
-func (z *Group) bodyNeeds(o Options) bodyNeeds {
-	n := bodyNeeds{fields: z.BodyFields(o.CostBy), inKey: len(key.BodyFields(z.Key.Placeholders()...)), most: o.MaxBody}
+func (g *Group) bodyNeeds(o Options) bodyNeeds {
+	n := bodyNeeds{fields: g.BodyFields(o.CostBy), inKey: len(key.BodyFields(g.Key.Placeholders()...)), most: o.MaxBody}
 	for _, field := range n.fields {
-		field.TrustsType = o.Response == reply.OpenAI || z.CostBody.IsLLM()
+		field.TrustsType = o.Response == reply.OpenAI || g.CostBody.IsLLM()
 	}
 	return n
 }
@@ -51,20 +51,15 @@ func bodyOf(r *http.Request) *body.Body {
 	return b
 }
 
-// release is deferred by a handler that may have read the body.
-func (n bodyNeeds) release(r *http.Request) {
-	if len(n.fields) > 0 {
-		if b, taken := caddyhttp.GetVar(r.Context(), bodyVar).(*body.Body); taken {
-			b.Release()
-		}
+// releaseBody is deferred by a handler that may read the body.
+func releaseBody(r *http.Request) {
+	if b, taken := caddyhttp.GetVar(r.Context(), bodyVar).(*body.Body); taken {
+		b.Release()
 	}
 }
 
-// valuesOf reads the body if it has to. A zone that only observes cuts no client off.
-func (n bodyNeeds) valuesOf(w http.ResponseWriter, r *http.Request, observing bool) (key.Values, body.Problem) {
-	if len(n.fields) == 0 {
-		return replacerOf(r), 0
-	}
+// read finds the fields in the body. A zone that only observes cuts no client off.
+func (n bodyNeeds) read(w http.ResponseWriter, r *http.Request, observing bool) (key.Values, body.Problem) {
 	var interrupt func()
 	if !observing {
 		interrupt = func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now()) } // failing that, the next read ends it

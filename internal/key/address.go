@@ -1,9 +1,11 @@
 package key
 
 import (
+	"net/http"
 	"net/netip"
 	"strings"
 
+	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/gaissmai/bart"
 )
@@ -13,6 +15,11 @@ import (
 func ParseAddress(text string) netip.Addr {
 	address, _ := netip.ParseAddr(text)
 	return address.Unmap().WithZone("")
+}
+
+// ClientAddress returns that of Caddy's {client_ip}, as ParseAddress does.
+func ClientAddress(r *http.Request) netip.Addr {
+	return ParseAddress(caddy.ToString(caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey)))
 }
 
 // ParseRange reads a CIDR range or a single address.

@@ -67,7 +67,7 @@ func (p *part) isAddress() bool { return p.source == fromClientIP || p.source ==
 
 func (p *part) address(r *Request) netip.Addr {
 	if p.source == fromClientIP {
-		return r.ClientIP
+		return r.clientIP()
 	}
 	if host, _, err := net.SplitHostPort(r.HTTP.RemoteAddr); err == nil {
 		return ParseAddress(host)

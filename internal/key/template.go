@@ -68,12 +68,21 @@ type Template struct {
 
 // Request is what a template reads.
 type Request struct {
-	HTTP     *http.Request
-	ClientIP netip.Addr // from ParseAddress
+	HTTP *http.Request
+
+	// ClientIP is from ParseAddress. If it is the zero Addr, it is read from HTTP when needed.
+	ClientIP netip.Addr
 
 	// Values gives the placeholders that are not addresses, headers, query
 	// parameters or cookies.
 	Values Values
+}
+
+func (r *Request) clientIP() netip.Addr {
+	if !r.ClientIP.IsValid() && r.HTTP != nil {
+		r.ClientIP = ClientAddress(r.HTTP)
+	}
+	return r.ClientIP
 }
 
 // Values gives a request's placeholders. A caddy.Replacer does, for all but the fields of its body.
@@ -233,11 +242,11 @@ func (t *Template) fallBack(r *Request, why finding) (Key, Outcome) {
 		return Key{}, Skipped
 	case t.OnMissing == MissingShared && why != ambiguous:
 		return sharedKey, StoodIn
-	case !r.ClientIP.IsValid():
+	case !r.clientIP().IsValid():
 		t.warn(&t.warnedNoAddress, "requests have no client address, as on a unix socket, so they share one count; set trusted_proxies_unix or another key")
 		return sharedKey, StoodIn
 	}
-	return addressKey(t.mask(r.ClientIP)), StoodIn
+	return addressKey(t.mask(r.clientIP())), StoodIn
 }
 
 func (t *Template) warn(once *sync.Once, message string) {

@@ -26,6 +26,9 @@ type Limiter struct {
 	local   *backend.Local
 	remote  *backend.Remote // nil for a zone that counts in memory
 	leases  *lease.Pool     // nil unless it takes any
+
+	// plain is whether it counts in memory the requests that pass, with no queue and no ban.
+	plain bool
 }
 
 // New returns a limiter that counts on from state, in memory if shared is nil. observe hears of
@@ -37,6 +40,7 @@ func New(p Policy, state *State, overrides *override.Table, shared backend.Share
 	if shared == nil {
 		l.local = &backend.Local{Store: counts}
 		l.backend = l.local
+		l.plain = !p.Settles() && p.Count != CountAttempts && !p.Queues() && !p.HasBans()
 		return l
 	}
 	l.remote = backend.NewRemote(shared, state.refusals, counts, p.OnError)
@@ -58,6 +62,13 @@ func (l *Limiter) Close() {
 // Take decides a request. If that leaves it a slot, or a charge which may yet be
 // corrected, it returns a Reservation, which must be ended. ctx bounds only the wait in a queue.
 func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision, reserved *Reservation) {
+	// A request that needs none of the stages goes straight to the table.
+	if l.isPlain(asked) {
+		if status, usual := l.local.TakeUsual(asked.Key, asked.Limits, asked.need(), asked.Cost); usual {
+			return decision.OfWindow(asked.Limits, status), nil
+		}
+	}
+
 	// Override: an operator's ban refuses the request, and a grant replaces its rates.
 	r := l.resolve(asked)
 	if r.isOverruled() {
@@ -97,6 +108,10 @@ func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision
 		return l.penalize(&r, c, d)
 	}
 	return d, nil
+}
+
+func (l *Limiter) isPlain(r *Request) bool {
+	return l.plain && !r.Refundable && !r.Unlimited && !r.Limits.HasSlots && !l.Overrides.Of(r.Key).Any()
 }
 
 // firstKind counts a refused attempt in the same call, unless something may yet spare the

@@ -88,8 +88,8 @@ func (r *Reporter) Close() {
 	r.banLines.flush()
 }
 
-// Decided reports a decision. It allocates only when it logs.
-func (r *Reporter) Decided(v Verdict, d decision.Decision, k *key.Key, client netip.Addr) {
+// Decided reports a decision. Only if it logs does it allocate, or ask for the client's address.
+func (r *Reporter) Decided(v Verdict, d *decision.Decision, k *key.Key, client func() netip.Addr) {
 	r.history.decisions[v].Inc()
 	if d.Waited > 0 {
 		r.history.waits.Observe(float64(d.Waited) / 1000)
@@ -129,12 +129,12 @@ func (r *Reporter) Decided(v Verdict, d decision.Decision, k *key.Key, client ne
 		if v == WouldRefuse {
 			message, event = "key would be refused", "would_refuse"
 		}
-		r.refusalLines.out.announce(zap.InfoLevel, message, event, r.describe(d, k, client, size)...)
+		r.refusalLines.out.announce(zap.InfoLevel, message, event, r.describe(d, k, client(), size)...)
 	}
 }
 
 // Banned reports that a decision began a ban.
-func (r *Reporter) Banned(observing bool, d decision.Decision, k *key.Key, client netip.Addr) {
+func (r *Reporter) Banned(observing bool, d *decision.Decision, k *key.Key, client netip.Addr) {
 	r.history.bans.Inc()
 	if r.banLines.allow() {
 		message, event := "key banned", "banned"
@@ -147,7 +147,7 @@ func (r *Reporter) Banned(observing bool, d decision.Decision, k *key.Key, clien
 
 // describe puts the client's address before the key, the only field that a
 // client can shape, so that a reader of the line can trust what precedes it.
-func (r *Reporter) describe(d decision.Decision, k *key.Key, client netip.Addr, size int64) []zap.Field {
+func (r *Reporter) describe(d *decision.Decision, k *key.Key, client netip.Addr, size int64) []zap.Field {
 	address := ""
 	if client.IsValid() {
 		address = client.String()

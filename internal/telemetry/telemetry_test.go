@@ -37,17 +37,19 @@ func newFixture(t *testing.T) *fixture {
 	return f
 }
 
+func noAddress() netip.Addr { return netip.Addr{} }
+
 func keyNumber(n int) *key.Key {
 	return &key.Key{Digest: store.Key{1, byte(n), byte(n >> 8), byte(n >> 16)}}
 }
 
-func (f *fixture) refuse(n int) { f.Decided(Refused, f.refused, keyNumber(n), netip.Addr{}) }
+func (f *fixture) refuse(n int) { f.Decided(Refused, &f.refused, keyNumber(n), noAddress) }
 
 func TestReportingAllocatesNothing(t *testing.T) {
 	f, k := newFixture(t), keyNumber(1)
 	if allocations := testing.AllocsPerRun(100, func() {
-		f.Decided(Allowed, f.allowed, k, netip.Addr{})
-		f.Decided(Refused, f.refused, k, netip.Addr{})
+		f.Decided(Allowed, &f.allowed, k, noAddress)
+		f.Decided(Refused, &f.refused, k, noAddress)
 		f.history.StoreAnswered(1, nil)
 	}); allocations != 0 {
 		t.Errorf("%v allocations", allocations)

@@ -10,6 +10,14 @@ func Of(outcome Outcome, op *store.Op, result *store.Result) Decision {
 	return New(outcome, op.Limits, func(i int) algorithms.Status { return StatusOf(op, result, i) }).WithBan(result.BannedUntil, result.Clock)
 }
 
+// OfWindow returns the decision under limits that have one window and no slots.
+func OfWindow(limits *store.Limits, s algorithms.Status) Decision {
+	if s.Wait > 0 {
+		return Decision{Outcome: Refused, Limits: limits, first: s}
+	}
+	return Decision{Outcome: Allowed, Limits: limits, first: s}
+}
+
 // OfBan returns the refusal of a banned key whose usage is unknown. The limits may be nil.
 func OfBan(limits *store.Limits, left int64) Decision {
 	if limits == nil {

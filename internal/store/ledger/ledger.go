@@ -120,11 +120,7 @@ func (l *Ledger) charge(op *store.Op, amount, now int64, readings []store.Readin
 		if w == nil {
 			w = l.open(limit.Size, now)
 		}
-		if l.algorithm == algorithms.Counter {
-			readings[i].Stamp = w.chargeCounter(amount, now)
-		} else {
-			readings[i].Stamp = w.chargeLog(op, limit, amount, now)
-		}
+		readings[i].Stamp = l.chargeWindow(w, op.Limits, limit, amount, now, op.Terms.Life)
 	}
 	// A size that the config no longer has must not keep its entries for good.
 	for w := &l.first; w != nil; w = w.next {
@@ -132,6 +128,17 @@ func (l *Ledger) charge(op *store.Op, amount, now int64, readings []store.Readin
 			*w = window{size: w.size, next: w.next}
 		}
 	}
+}
+
+// chargeWindow has a log date the charge so many milliseconds ahead.
+func (l *Ledger) chargeWindow(w *window, limits *store.Limits, limit algorithms.Window, amount, now, ahead int64) (stamp int64) {
+	if l.algorithm == algorithms.Counter {
+		return w.chargeCounter(amount, now)
+	}
+	w.dropExpired(now)
+	stamp = w.entryTime(limits, limit, now, ahead)
+	w.append(stamp, min(amount, algorithms.MaxUsage-w.sumFrom(0)))
+	return stamp
 }
 
 func (l *Ledger) refund(op *store.Op, amount int64) {
@@ -152,14 +159,17 @@ func (l *Ledger) read(op *store.Op, result *store.Result) {
 		cost = 0
 	}
 	for i, limit := range op.Limits.Windows {
-		r := &result.Readings[i].Reading
-		switch w := l.find(limit.Size); {
-		case w == nil:
-		case l.algorithm == algorithms.Counter:
-			r.Previous, r.Current = w.buckets(result.Now)
-		default:
-			w.readLog(limit.Limit, cost, result.Now, r)
+		if w := l.find(limit.Size); w != nil {
+			l.readWindow(w, limit.Limit, cost, result.Now, &result.Readings[i].Reading)
 		}
+	}
+}
+
+func (l *Ledger) readWindow(w *window, limit, cost, now int64, r *algorithms.Reading) {
+	if l.algorithm == algorithms.Counter {
+		r.Previous, r.Current = w.buckets(now)
+	} else {
+		w.readLog(limit, cost, now, r)
 	}
 }
 

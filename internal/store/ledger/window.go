@@ -116,7 +116,7 @@ func (w *window) readLog(limit, cost, now int64, r *algorithms.Reading) {
 	}
 }
 
-func (w *window) chargeLog(op *store.Op, limit algorithms.Window, amount, now int64) (stamp int64) {
+func (w *window) dropExpired(now int64) {
 	if expired := w.firstLive(now); expired > 0 {
 		if expired > w.older.len() {
 			w.amount = 0
@@ -126,18 +126,15 @@ func (w *window) chargeLog(op *store.Op, limit algorithms.Window, amount, now in
 			w.older.dropOldest(expired)
 		}
 	}
-	stamp = w.entryTime(op, limit, now)
-	w.append(stamp, min(amount, algorithms.MaxUsage-w.sumFrom(0)))
-	return stamp
 }
 
-// entryTime dates a charge at the end of the operation's Life, or so that it expires with its period.
-func (w *window) entryTime(op *store.Op, limit algorithms.Window, now int64) int64 {
+// entryTime dates a charge so many milliseconds ahead, or so that it expires with its period.
+func (w *window) entryTime(limits *store.Limits, limit algorithms.Window, now, ahead int64) int64 {
 	if !calendar.IsSize(w.size) {
-		time := algorithms.EntryTime(limit, op.Limits.MaxEntries, int64(w.entries()), w.newest, now+op.Terms.Life)
+		time := algorithms.EntryTime(limit, limits.MaxEntries, int64(w.entries()), w.newest, now+ahead)
 		return min(time, now+w.size) // the stored formats allow no later entry
 	}
-	time := op.Limits.Calendar.End(w.size, now) - w.size
+	time := limits.Calendar.End(w.size, now) - w.size
 	if w.entries() > 0 {
 		return max(time, w.newest) // that of another time zone may end later
 	}

@@ -8,6 +8,7 @@ import (
 	"hash/maphash"
 	"sync/atomic"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
@@ -112,44 +113,55 @@ func (t *Table) applyToRecord(s *shard, hash uint64, op *store.Op, clock int64, 
 			return false
 		}
 		r := t.insert(s, hash, fresh)
-		t.touch(s, r, op, result)
+		t.touch(s, r, sparedUntil(op, result))
 		return true
 	}
 
 	r := *link
 	before := r.bytes()
 	r.ledger.Apply(op, clock, result)
-	growth := r.bytes() - before
-	if growth != 0 {
-		t.Budget.Add(growth)
-		if r.sparedUntil != 0 {
-			t.sparedBytes.Add(growth)
-		}
-	}
+	growth := t.grown(r, before)
 	if r.ledger.Empty() && (op.Kind == store.Reset || t.isIdle(r, clock)) {
 		t.remove(s, link)
 		return false
 	}
 	if op.Kind != store.Survey {
-		t.touch(s, r, op, result)
+		t.touch(s, r, sparedUntil(op, result))
 	}
 	return growth > 0
 }
 
-// touch notes what eviction needs to know: that the key was just seen, and for
-// how long it is out of quota.
-func (t *Table) touch(s *shard, r *record, op *store.Op, result *store.Result) {
+// grown counts what a record has gained or lost since it had so many bytes.
+func (t *Table) grown(r *record, before int64) (growth int64) {
+	growth = r.bytes() - before
+	t.Budget.Add(growth)
+	if growth != 0 && r.sparedUntil != 0 {
+		t.sparedBytes.Add(growth)
+	}
+	return growth
+}
+
+// touch keeps what eviction needs to know: that the key was just seen, and for how long to spare it.
+func (t *Table) touch(s *shard, r *record, sparedUntil int64) {
 	s.ticks++
 	r.seen = s.ticks
+	t.spare(r, sparedUntil)
+}
 
+// sparedUntil returns how long an operation has left its key banned or out of quota, or 0.
+func sparedUntil(op *store.Op, result *store.Result) int64 {
 	until := result.BannedUntil
 	for i, w := range op.Limits.Windows {
-		usage := result.Readings[i].Reading
-		if usage.Current+usage.Previous+op.Cost > w.Limit && !op.Limits.Algorithm.Fits(w, usage, min(op.Cost, w.Limit), result.Now) {
-			until = max(until, result.Now+w.Size)
-		}
+		until = max(until, outOfQuotaUntil(w, op.Limits.Algorithm.Used(w, result.Readings[i].Reading, result.Now), op.Cost, result.Now))
 	}
-	t.spare(r, until)
+	return until
+}
+
+func outOfQuotaUntil(w algorithms.Window, used, cost, now int64) int64 {
+	if used+min(cost, w.Limit) <= w.Limit {
+		return 0
+	}
+	return now + w.Size
 }
 
 func (t *Table) spare(r *record, until int64) {

@@ -1,0 +1,31 @@
+package memory
+
+import (
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+// TakeUsual is Do's short way for a take with no Tracking, if ledger.TakeUsual has one for it.
+// It reports false, and changes nothing, for any other, and for a key's first.
+func (s *Store) TakeUsual(key store.Key, limits *store.Limits, cost, amount int64) (status algorithms.Status, usual bool) {
+	t := s.Table
+	hash := t.hash(key)
+	sh := &t.shards[hash%shardCount]
+	var growth int64
+
+	sh.mu.Lock()
+	if link := sh.find(hash, key); link != nil {
+		r, clock := *link, t.clock()
+		before := r.bytes()
+		if status, usual = r.ledger.TakeUsual(limits, cost, amount, clock); usual {
+			growth = t.grown(r, before)
+			t.touch(sh, r, outOfQuotaUntil(limits.Windows[0], status.Used, cost, clock))
+		}
+	}
+	sh.mu.Unlock()
+
+	if growth > 0 {
+		t.evictDownTo(s.MaxBytes, key)
+	}
+	return status, usual
+}
