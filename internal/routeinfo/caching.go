@@ -21,10 +21,10 @@ func (p *Place) DeferredCaching() []string {
 }
 
 func (s *Survey) findDeferredCaching(server *caddyhttp.Server) {
-	r := runner{named: server.NamedRoutes}
+	sim := simulator{named: server.NamedRoutes}
 	for _, routes := range bySite(server.Routes) {
 		var names []string
-		r.visit(routes, nil, func(route *caddyhttp.Route, _ []caddyhttp.MatcherSets) {
+		sim.visit(routes, nil, func(route *caddyhttp.Route, _ []caddyhttp.MatcherSets) {
 			for _, handler := range route.Handlers {
 				names = union(names, deferredCaching(handler))
 				if names == nil {

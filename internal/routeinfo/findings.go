@@ -7,7 +7,7 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// Findings are what made-up requests met on their way to a limiter, and after it. Whatever
+// Findings are what simulated requests met on their way to a limiter, and after it. Whatever
 // cannot be known without a real request counts in the config's favour.
 type Findings struct {
 	// Host is the first of its site's, or "" in a site for any host.
@@ -53,66 +53,66 @@ func covers(names []string, placeholder string) bool {
 	})
 }
 
-// arrivals gathers the trials that came to one limiter.
-type arrivals struct {
-	byPath, anyPath []trial
+// limiterResults gathers the simulated requests that came to one limiter.
+type limiterResults struct {
+	byPath, anyPath []simulatedRequest
 	obstacle        *Obstacle // of the first that was kept from it
 	host            string
 	setAfter        []string
 }
 
-func (a *arrivals) add(t trial) {
+func (a *limiterResults) add(req simulatedRequest) {
 	switch {
-	case t.obstacle != nil && a.obstacle == nil:
-		a.obstacle = t.obstacle
-	case t.obstacle != nil:
-	case t.asked == "":
-		a.anyPath = append(a.anyPath, t)
+	case req.obstacle != nil && a.obstacle == nil:
+		a.obstacle = req.obstacle
+	case req.obstacle != nil:
+	case req.asked == "":
+		a.anyPath = append(a.anyPath, req)
 	default:
-		a.byPath = append(a.byPath, t)
+		a.byPath = append(a.byPath, req)
 	}
 }
 
-func (a *arrivals) findings() *Findings {
+func (a *limiterResults) findings() *Findings {
 	f := &Findings{Host: a.host, setAfter: a.setAfter}
 	came := a.byPath
 	if len(came) == 0 {
-		// The trial of an unknown path passes every path matcher, so it proves no way in.
+		// The simulated request of an unknown path passes every path matcher, so it proves no way in.
 		f.Obstacle, came = a.obstacle, a.anyPath
 	}
-	f.AfterFailedLogin = len(came) > 0 && !slices.ContainsFunc(came, func(t trial) bool { return !t.failedLogin })
-	for i, t := range came {
+	f.AfterFailedLogin = len(came) > 0 && !slices.ContainsFunc(came, func(req simulatedRequest) bool { return !req.failedLogin })
+	for i, req := range came {
 		if i == 0 {
-			f.setBefore, f.maySetBefore = t.set, t.maySet
+			f.setBefore, f.maySetBefore = req.set, req.maySet
 		}
-		f.setBefore, f.maySetBefore = intersection(f.setBefore, t.set), intersection(f.maySetBefore, t.maySet)
+		f.setBefore, f.maySetBefore = intersection(f.setBefore, req.set), intersection(f.maySetBefore, req.maySet)
 	}
 	return f
 }
 
 // Findings may be asked for once all routes have been provisioned.
 func (p *Place) Findings() *Findings {
-	p.survey.tried.Do(p.survey.try)
+	p.survey.simulated.Do(p.survey.simulate)
 	return p.findings
 }
 
-func (s *Survey) try() {
-	met := map[caddyhttp.MiddlewareHandler]*arrivals{}
+func (s *Survey) simulate() {
+	met := map[caddyhttp.MiddlewareHandler]*limiterResults{}
 	for _, p := range s.places {
-		met[p.handler] = new(arrivals)
+		met[p.handler] = new(limiterResults)
 	}
-	stepsLeft := mostSteps
+	stepsLeft := maxSteps
 	for _, server := range s.servers {
-		r := runner{limiters: met, named: server.NamedRoutes, stepsLeft: &stepsLeft}
+		sim := simulator{limiters: met, named: server.NamedRoutes, stepsLeft: &stepsLeft}
 		var behindLogin []site
 		for s, routes := range bySite(server.Routes) {
-			r.tryAll(s, routes, false)
-			if r.authenticatesAll(routes) {
+			sim.simulateSite(s, routes, false)
+			if sim.authenticatesAll(routes) {
 				behindLogin = append(behindLogin, s)
 			}
 		}
 		for s, routes := range bySite(errorRoutes(server.Errors)) {
-			r.tryAll(s, routes, slices.ContainsFunc(behindLogin, s.equal))
+			sim.simulateSite(s, routes, slices.ContainsFunc(behindLogin, s.equal))
 		}
 	}
 	for _, p := range s.places {

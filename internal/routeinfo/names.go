@@ -83,8 +83,8 @@ func (s *Survey) Positions() map[*Place]string {
 		places[p.handler] = p
 	}
 	for _, server := range s.servers {
-		r := runner{named: server.NamedRoutes}
-		r.visit(slices.Concat(server.Routes, errorRoutes(server.Errors)), nil, func(route *caddyhttp.Route, within []caddyhttp.MatcherSets) {
+		sim := simulator{named: server.NamedRoutes}
+		sim.visit(slices.Concat(server.Routes, errorRoutes(server.Errors)), nil, func(route *caddyhttp.Route, within []caddyhttp.MatcherSets) {
 			for _, handler := range route.Handlers {
 				if caddy.GetModuleName(handler) != limiterModule {
 					continue

@@ -16,7 +16,7 @@ const (
 
 	// A step is one sample at one route. A site that would take the config past this
 	// many is tried only with an unknown path, which keeps the start quick.
-	mostSteps = 100_000
+	maxSteps = 100_000
 )
 
 // sample is a path to ask for, and the pattern that it stands for. Both are empty for an unknown path.
@@ -28,12 +28,12 @@ type sample struct {
 }
 
 // samplesFor returns none for routes without a limiter.
-func (r *runner) samplesFor(routes caddyhttp.RouteList) []sample {
-	if !r.has(routes, limiterModule) {
+func (sim *simulator) samplesFor(routes caddyhttp.RouteList) []sample {
+	if !sim.has(routes, limiterModule) {
 		return nil
 	}
-	patterns, rewrites, length := []string{"/*"}, r.has(routes, "rewrite"), 0
-	r.visit(routes, nil, func(_ *caddyhttp.Route, within []caddyhttp.MatcherSets) {
+	patterns, rewrites, length := []string{"/*"}, sim.has(routes, "rewrite"), 0
+	sim.visit(routes, nil, func(_ *caddyhttp.Route, within []caddyhttp.MatcherSets) {
 		length++
 		for _, pattern := range patternsOf(within[len(within)-1]) {
 			spellings := []string{pattern}
@@ -56,10 +56,10 @@ func (r *runner) samplesFor(routes caddyhttp.RouteList) []sample {
 			samples = append(samples, sample{asked, pattern, true})
 		}
 	}
-	if len(samples)*length > *r.stepsLeft {
+	if len(samples)*length > *sim.stepsLeft {
 		return samples[:1]
 	}
-	*r.stepsLeft -= len(samples) * length
+	*sim.stepsLeft -= len(samples) * length
 	return samples
 }
 

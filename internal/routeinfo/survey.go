@@ -16,10 +16,10 @@ import (
 // walks the routes on first need, since they are complete only after the last
 // handler has been provisioned.
 type Survey struct {
-	servers []*caddyhttp.Server
-	places  []*Place
-	walked  sync.Once
-	tried   sync.Once
+	servers   []*caddyhttp.Server
+	places    []*Place
+	walked    sync.Once
+	simulated sync.Once
 }
 
 // Place is what the routes say about one limiter.
@@ -33,7 +33,7 @@ type Place struct {
 	survey    *Survey
 	handler   caddyhttp.MiddlewareHandler
 	reached   bool
-	ahead     forecast // of another limiter
+	ahead     predicate // of another limiter
 	responder Responder
 	findings  *Findings
 
@@ -68,8 +68,8 @@ func (s *Survey) Locate(ctx caddy.Context, limiter caddyhttp.MiddlewareHandler) 
 func (s *Survey) IsComplete() bool {
 	complete := true
 	for _, server := range s.servers {
-		r := runner{named: server.NamedRoutes}
-		r.visit(slices.Concat(server.Routes, errorRoutes(server.Errors)), nil, func(route *caddyhttp.Route, _ []caddyhttp.MatcherSets) {
+		sim := simulator{named: server.NamedRoutes}
+		sim.visit(slices.Concat(server.Routes, errorRoutes(server.Errors)), nil, func(route *caddyhttp.Route, _ []caddyhttp.MatcherSets) {
 			complete = complete && len(route.HandlersRaw) == 0
 		})
 	}
@@ -109,7 +109,7 @@ func (s *Survey) walk() {
 }
 
 // walker goes through one server's routes from the last to the first. Its methods
-// return the forecast of a limiter inside what they walk.
+// return the predicate of a limiter inside what they walk.
 type walker struct {
 	places    []*Place
 	named     map[string]*caddyhttp.Route
@@ -119,14 +119,14 @@ type walker struct {
 
 // way is what is known of the surroundings of a route or handler.
 type way struct {
-	ahead     forecast // of a limiter after it
+	ahead     predicate // of a limiter after it
 	responder Responder
 }
 
-func (w *walker) routes(routes caddyhttp.RouteList, outer way) forecast {
+func (w *walker) routes(routes caddyhttp.RouteList, outer way) predicate {
 	// Of the routes in a group, such as a site's handle blocks, only one runs.
-	later := map[string]forecast{}
-	outside := func(group string) (f forecast) {
+	later := map[string]predicate{}
+	outside := func(group string) (f predicate) {
 		for other, inOther := range later {
 			if other != group || group == "" {
 				f = either(f, inOther)
@@ -135,7 +135,7 @@ func (w *walker) routes(routes caddyhttp.RouteList, outer way) forecast {
 		return f
 	}
 	for _, route := range slices.Backward(routes) {
-		var inside, after forecast
+		var inside, after predicate
 		if !route.Terminal {
 			after = either(outside(route.Group), outer.ahead)
 		}
@@ -147,7 +147,7 @@ func (w *walker) routes(routes caddyhttp.RouteList, outer way) forecast {
 	return outside("")
 }
 
-func (w *walker) handler(handler caddyhttp.MiddlewareHandler, outer way) forecast {
+func (w *walker) handler(handler caddyhttp.MiddlewareHandler, outer way) predicate {
 	switch h := handler.(type) {
 	case *caddyhttp.Subroute:
 		return either(w.routes(h.Routes, outer), w.routes(errorRoutes(h.Errors), outer))
@@ -177,7 +177,7 @@ func (w *walker) handler(handler caddyhttp.MiddlewareHandler, outer way) forecas
 }
 
 // afterRewrite gives up on the matchers ahead, which will see another request.
-func afterRewrite(outer way) forecast {
+func afterRewrite(outer way) predicate {
 	if outer.ahead == nil {
 		return nil
 	}
@@ -191,7 +191,7 @@ func (w *walker) responses(handlers []caddyhttp.ResponseHandler, inner way) {
 	}
 }
 
-func (w *walker) invoke(name string, outer way) forecast {
+func (w *walker) invoke(name string, outer way) predicate {
 	route := w.named[name]
 	switch {
 	case route == nil:

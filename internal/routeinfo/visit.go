@@ -28,7 +28,7 @@ func bySite(routes caddyhttp.RouteList) iter.Seq2[site, caddyhttp.RouteList] {
 }
 
 // visit calls back with every route under routes, and the matchers of those around it and its own.
-func (r *runner) visit(routes caddyhttp.RouteList, around []caddyhttp.MatcherSets, each func(*caddyhttp.Route, []caddyhttp.MatcherSets)) {
+func (sim *simulator) visit(routes caddyhttp.RouteList, around []caddyhttp.MatcherSets, each func(*caddyhttp.Route, []caddyhttp.MatcherSets)) {
 	for i := range routes {
 		within := append(slices.Clip(around), routes[i].MatcherSets)
 		each(&routes[i], within)
@@ -36,39 +36,39 @@ func (r *runner) visit(routes caddyhttp.RouteList, around []caddyhttp.MatcherSet
 			var responses []caddyhttp.ResponseHandler
 			switch h := handler.(type) {
 			case *caddyhttp.Subroute:
-				r.visit(slices.Concat(h.Routes, errorRoutes(h.Errors)), within, each)
+				sim.visit(slices.Concat(h.Routes, errorRoutes(h.Errors)), within, each)
 			case *caddyhttp.Invoke:
-				r.invoke(h.Name, func(named caddyhttp.RouteList) { r.visit(named, within, each) })
+				sim.invoke(h.Name, func(named caddyhttp.RouteList) { sim.visit(named, within, each) })
 			case *reverseproxy.Handler:
 				responses = h.HandleResponse
 			case *intercept.Intercept:
 				responses = h.HandleResponse
 			}
 			for _, response := range responses {
-				r.visit(response.Routes, within, each)
+				sim.visit(response.Routes, within, each)
 			}
 		}
 	}
 }
 
 // invoke visits a named route, unless it is inside that already.
-func (r *runner) invoke(name string, visit func(caddyhttp.RouteList)) {
-	if route := r.named[name]; route != nil && !slices.Contains(r.invoking, name) {
-		r.invoking = append(r.invoking, name)
+func (sim *simulator) invoke(name string, visit func(caddyhttp.RouteList)) {
+	if route := sim.named[name]; route != nil && !slices.Contains(sim.invoking, name) {
+		sim.invoking = append(sim.invoking, name)
 		visit(caddyhttp.RouteList{*route})
-		r.invoking = r.invoking[:len(r.invoking)-1]
+		sim.invoking = sim.invoking[:len(sim.invoking)-1]
 	}
 }
 
 // has reports whether any handler under routes is the named module.
-func (r *runner) has(routes caddyhttp.RouteList, module string) (found bool) {
-	r.visit(routes, nil, func(route *caddyhttp.Route, _ []caddyhttp.MatcherSets) { found = found || runs(route, module) })
+func (sim *simulator) has(routes caddyhttp.RouteList, module string) (found bool) {
+	sim.visit(routes, nil, func(route *caddyhttp.Route, _ []caddyhttp.MatcherSets) { found = found || runs(route, module) })
 	return found
 }
 
 // authenticatesAll reports whether routes ask for a login whatever the path.
-func (r *runner) authenticatesAll(routes caddyhttp.RouteList) (found bool) {
-	r.visit(routes, nil, func(route *caddyhttp.Route, within []caddyhttp.MatcherSets) {
+func (sim *simulator) authenticatesAll(routes caddyhttp.RouteList) (found bool) {
+	sim.visit(routes, nil, func(route *caddyhttp.Route, within []caddyhttp.MatcherSets) {
 		found = found || runs(route, "authentication") && patternsOf(slices.Concat(within...)) == nil
 	})
 	return found

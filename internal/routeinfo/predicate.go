@@ -13,13 +13,13 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 )
 
-// forecast reports whether a request may meet something further on. A nil forecast
+// predicate reports whether a request may meet something further on. A nil predicate
 // is for what no request can meet.
-type forecast func(*http.Request) bool
+type predicate func(*http.Request) bool
 
 func always(*http.Request) bool { return true }
 
-func either(a, b forecast) forecast {
+func either(a, b predicate) predicate {
 	switch {
 	case a == nil:
 		return b
@@ -29,10 +29,10 @@ func either(a, b forecast) forecast {
 	return func(r *http.Request) bool { return a(r) || b(r) }
 }
 
-// behind returns the forecast from before a route, given those from inside it and
+// behind returns the predicate from before a route, given those from inside it and
 // from the later routes of its group.
-func behind(route *caddyhttp.Route, inside, rivals forecast) forecast {
-	sets, whole := foreseeable(route.MatcherSets)
+func behind(route *caddyhttp.Route, inside, rivals predicate) predicate {
+	sets, whole := stableMatchers(route.MatcherSets)
 	excludesRivals := rivals != nil && route.Group != "" && whole
 	if inside == nil && !excludesRivals {
 		return rivals
@@ -49,27 +49,27 @@ func behind(route *caddyhttp.Route, inside, rivals forecast) forecast {
 	}
 }
 
-// foreseeable leaves out the matchers that cannot be asked ahead of time, so they
+// stableMatchers leaves out the matchers that cannot be asked ahead of time, so they
 // are taken to match. whole is whether it has left out none.
-func foreseeable(sets caddyhttp.MatcherSets) (kept caddyhttp.MatcherSets, whole bool) {
+func stableMatchers(sets caddyhttp.MatcherSets) (kept caddyhttp.MatcherSets, whole bool) {
 	whole = true
 	for _, set := range sets {
-		known := slices.DeleteFunc(slices.Clone(set), func(matcher any) bool { return !isForeseeable(matcher) })
+		known := slices.DeleteFunc(slices.Clone(set), func(matcher any) bool { return !isStable(matcher) })
 		kept, whole = append(kept, known), whole && len(known) == len(set)
 	}
 	return kept, whole
 }
 
-// isForeseeable reports whether asking a matcher changes nothing, and whether only a
+// isStable reports whether asking a matcher changes nothing, and whether only a
 // handler that rewrites the request can change its answer.
-func isForeseeable(matcher any) bool {
+func isStable(matcher any) bool {
 	switch m := matcher.(type) {
 	case *caddyhttp.MatchPath, *caddyhttp.MatchHost, *caddyhttp.MatchMethod, *caddyhttp.MatchQuery:
 		return !strings.Contains(fmt.Sprint(m), "{") // any handler can set a placeholder
 	case *caddyhttp.MatchClientIP, *caddyhttp.MatchRemoteIP:
 		return true
 	case *caddyhttp.MatchNot:
-		_, whole := foreseeable(m.MatcherSets)
+		_, whole := stableMatchers(m.MatcherSets)
 		return whole
 	}
 	return false
