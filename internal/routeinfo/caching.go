@@ -2,7 +2,6 @@ package routeinfo
 
 import (
 	"net/http"
-	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -15,31 +14,22 @@ func DirectsCaches(name string) bool {
 }
 
 // DeferredCaching returns the fields of that kind which the limiter's site sets as a response leaves, in lower case.
-func (p *Place) DeferredCaching() []string {
-	p.survey.walked.Do(p.survey.walk)
-	return p.deferredCaching
-}
+func (p *Place) DeferredCaching() []string { return p.surveyed().deferredCaching }
 
-func (s *Survey) findDeferredCaching(server *caddyhttp.Server) {
-	sim := simulator{named: server.NamedRoutes}
-	for _, routes := range bySite(server.Routes) {
+func findDeferredCaching(sites []site) {
+	eachSite(sites, func(_ site, routes routeList) {
 		var names []string
-		sim.visit(routes, nil, func(route *caddyhttp.Route, _ []caddyhttp.MatcherSets) {
-			for _, handler := range route.Handlers {
-				names = union(names, deferredCaching(handler))
-				if names == nil {
-					continue
-				}
-				if i := slices.IndexFunc(s.places, func(p *Place) bool { return p.handler == handler }); i >= 0 {
-					s.places[i].deferredCaching = union(s.places[i].deferredCaching, names)
-				}
+		routes.eachHandler(func(h handler, _ []caddyhttp.MatcherSets) {
+			names = union(names, deferredCaching(h))
+			if p := h.limiter; p != nil {
+				p.deferredCaching = union(p.deferredCaching, names)
 			}
 		})
-	}
+	})
 }
 
-func deferredCaching(handler caddyhttp.MiddlewareHandler) (names []string) {
-	h, ok := handler.(*headers.Handler)
+func deferredCaching(of handler) (names []string) {
+	h, ok := of.module.(*headers.Handler)
 	if !ok || h.Response == nil || h.Response.HeaderOps == nil || !h.Response.Deferred && h.Response.Require == nil {
 		return nil
 	}

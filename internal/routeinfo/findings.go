@@ -1,10 +1,9 @@
 package routeinfo
 
 import (
+	"cmp"
 	"slices"
 	"strings"
-
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
 // Findings are what simulated requests met on their way to a limiter, and after it. Whatever
@@ -20,6 +19,9 @@ type Findings struct {
 	AfterFailedLogin bool
 
 	setBefore, maySetBefore, setAfter []string
+
+	// These say whether any request has reached the limiter, and any with a known path.
+	reached, reachedByPath bool
 }
 
 // Obstacle is what keeps a request from a limiter that it was meant for.
@@ -53,69 +55,28 @@ func covers(names []string, placeholder string) bool {
 	})
 }
 
-// limiterResults gathers the simulated requests that came to one limiter.
-type limiterResults struct {
-	byPath, anyPath []simulatedRequest
-	obstacle        *Obstacle // of the first that was kept from it
-	host            string
-	setAfter        []string
-}
-
-func (a *limiterResults) add(req simulatedRequest) {
+// add keeps only what also holds for req. An unknown path passes every path matcher, so it
+// proves no way in, and counts only until a known path has reached the limiter.
+func (f *Findings) add(req simulatedRequest) {
+	f.Host = cmp.Or(f.Host, req.host)
+	byPath := req.obstacle == nil && req.asked != ""
 	switch {
-	case req.obstacle != nil && a.obstacle == nil:
-		a.obstacle = req.obstacle
+	case f.reachedByPath && !byPath:
 	case req.obstacle != nil:
-	case req.asked == "":
-		a.anyPath = append(a.anyPath, req)
+		f.Obstacle = cmp.Or(f.Obstacle, req.obstacle)
+	case !f.reached || byPath && !f.reachedByPath:
+		f.AfterFailedLogin, f.setBefore, f.maySetBefore, f.reached = req.failedLogin, req.set, req.maySet, true
 	default:
-		a.byPath = append(a.byPath, req)
-	}
-}
-
-func (a *limiterResults) findings() *Findings {
-	f := &Findings{Host: a.host, setAfter: a.setAfter}
-	came := a.byPath
-	if len(came) == 0 {
-		// The simulated request of an unknown path passes every path matcher, so it proves no way in.
-		f.Obstacle, came = a.obstacle, a.anyPath
-	}
-	f.AfterFailedLogin = len(came) > 0 && !slices.ContainsFunc(came, func(req simulatedRequest) bool { return !req.failedLogin })
-	for i, req := range came {
-		if i == 0 {
-			f.setBefore, f.maySetBefore = req.set, req.maySet
-		}
+		f.AfterFailedLogin = f.AfterFailedLogin && req.failedLogin
 		f.setBefore, f.maySetBefore = intersection(f.setBefore, req.set), intersection(f.maySetBefore, req.maySet)
 	}
-	return f
+	if byPath {
+		f.Obstacle, f.reachedByPath = nil, true
+	}
 }
 
 // Findings may be asked for once all routes have been provisioned.
 func (p *Place) Findings() *Findings {
 	p.survey.simulated.Do(p.survey.simulate)
-	return p.findings
-}
-
-func (s *Survey) simulate() {
-	met := map[caddyhttp.MiddlewareHandler]*limiterResults{}
-	for _, p := range s.places {
-		met[p.handler] = new(limiterResults)
-	}
-	stepsLeft := maxSteps
-	for _, server := range s.servers {
-		sim := simulator{limiters: met, named: server.NamedRoutes, stepsLeft: &stepsLeft}
-		var behindLogin []site
-		for s, routes := range bySite(server.Routes) {
-			sim.simulateSite(s, routes, false)
-			if sim.authenticatesAll(routes) {
-				behindLogin = append(behindLogin, s)
-			}
-		}
-		for s, routes := range bySite(errorRoutes(server.Errors)) {
-			sim.simulateSite(s, routes, slices.ContainsFunc(behindLogin, s.equal))
-		}
-	}
-	for _, p := range s.places {
-		p.findings = met[p.handler].findings()
-	}
+	return &p.findings
 }

@@ -1,13 +1,12 @@
-// Package routeinfo works out where a handler stands among Caddy's routes, which
-// Caddy does not tell it.
 package routeinfo
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
+	"sort"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
@@ -28,34 +27,51 @@ func ZoneName(matcher, key string, algorithm algorithms.Algorithm, windows []alg
 	return fmt.Sprintf("auto_%x", sum[:4])
 }
 
-// Matchers describes the matchers of the route whose handlers are being
-// provisioned. Caddy provisions routes in order and then clears their raw
-// handlers, so that route is the first that still has any.
-//
+// Matchers describes the matchers of the route whose handlers are being provisioned.
 // The first description goes into names. It says nothing of what a not negates, which the second does.
 func Matchers(ctx caddy.Context) (forName, whole string) {
-	var routes caddyhttp.RouteList
-	server := serverOf(ctx)
+	var current *caddyhttp.Route
 	if ancestors := ctx.Modules(); len(ancestors) > 1 {
 		switch parent := ancestors[len(ancestors)-2].(type) {
 		case *caddyhttp.Subroute:
-			routes = slices.Concat(parent.Routes, errorRoutes(parent.Errors))
+			current = firstUnprovisioned(parent.Routes, errorRoutes(parent.Errors))
 		case *caddyhttp.App:
-			routes = slices.Concat(server.Routes, errorRoutes(server.Errors))
-			for _, name := range slices.Sorted(maps.Keys(server.NamedRoutes)) {
-				// Caddy provisions named routes in any order. It loads a route's matchers just
-				// before its handlers, so those still to come have no matchers yet.
-				if route := server.NamedRoutes[name]; len(route.MatcherSets) > 0 {
-					routes = append(routes, *route)
-				}
-			}
+			current = currentRouteOf(serverOf(ctx))
 		}
 	}
-	i := slices.IndexFunc(routes, func(route caddyhttp.Route) bool { return len(route.HandlersRaw) > 0 })
-	if i < 0 {
+	if current == nil {
 		return "", ""
 	}
-	return describe(routes[i].MatcherSets, false), describe(routes[i].MatcherSets, true)
+	return describe(current.MatcherSets, false), describe(current.MatcherSets, true)
+}
+
+func currentRouteOf(server *caddyhttp.Server) *caddyhttp.Route {
+	if current := firstUnprovisioned(server.Routes, errorRoutes(server.Errors)); current != nil {
+		return current
+	}
+	for _, named := range server.NamedRoutes {
+		// Caddy provisions named routes in any order. It loads a route's matchers just
+		// before its handlers, so those still to come have no matchers yet.
+		if len(named.MatcherSets) > 0 && len(named.HandlersRaw) > 0 {
+			return named
+		}
+	}
+	return nil
+}
+
+// firstUnprovisioned can bisect, because Caddy provisions routes in order and then clears their raw handlers.
+func firstUnprovisioned(lists ...caddyhttp.RouteList) *caddyhttp.Route {
+	hasHandlers := func(r caddyhttp.Route) bool { return len(r.Handlers)+len(r.HandlersRaw) > 0 }
+	for _, routes := range lists {
+		rest := routes[sort.Search(len(routes), func(i int) bool {
+			next := slices.IndexFunc(routes[i:], hasHandlers)
+			return next < 0 || len(routes[i+next].HandlersRaw) > 0
+		}):]
+		if i := slices.IndexFunc(rest, hasHandlers); i >= 0 {
+			return &rest[i]
+		}
+	}
+	return nil
 }
 
 func describe(matcherSets caddyhttp.MatcherSets, intoNot bool) string {
@@ -78,21 +94,17 @@ func describe(matcherSets caddyhttp.MatcherSets, intoNot bool) string {
 // Positions describes each limiter by its listeners and the matchers around it, so that it
 // can be told from an equal one in the next config.
 func (s *Survey) Positions() map[*Place]string {
-	places, positions := map[caddyhttp.MiddlewareHandler]*Place{}, map[*Place]string{}
-	for _, p := range s.places {
-		places[p.handler] = p
-	}
-	for _, server := range s.servers {
-		sim := simulator{named: server.NamedRoutes}
-		sim.visit(slices.Concat(server.Routes, errorRoutes(server.Errors)), nil, func(route *caddyhttp.Route, within []caddyhttp.MatcherSets) {
-			for _, handler := range route.Handlers {
-				if caddy.GetModuleName(handler) != limiterModule {
-					continue
-				}
-				positions[places[handler]] += fmt.Sprint(server.Listen)
+	s.built.Do(s.build)
+	positions, buffers := map[*Place]string{}, map[*Place]*strings.Builder{}
+	for config, srv := range s.servers {
+		srv.routes.eachHandler(func(h handler, within []caddyhttp.MatcherSets) {
+			if p := h.limiter; p != nil {
+				buffers[p] = cmp.Or(buffers[p], new(strings.Builder))
+				fmt.Fprint(buffers[p], config.Listen)
 				for _, sets := range within {
-					positions[places[handler]] += describe(sets, true)
+					buffers[p].WriteString(describe(sets, true))
 				}
+				positions[p] = buffers[p].String()
 			}
 		})
 	}

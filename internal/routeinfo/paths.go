@@ -28,8 +28,6 @@ const (
 	yes
 )
 
-func (g matchResult) not() matchResult { return yes - g }
-
 func resultOf(matches bool, err error) matchResult {
 	switch {
 	case err != nil:
@@ -94,7 +92,7 @@ func (req simulatedRequest) matchesOne(matcher any) matchResult {
 	switch m := matcher.(type) {
 	case *caddyhttp.MatchNot:
 		if len(m.MatcherSets) > 0 {
-			return req.matches(m.MatcherSets).not()
+			return yes - req.matches(m.MatcherSets) // maybe stays maybe
 		}
 	case *caddyhttp.MatchPath:
 		switch {

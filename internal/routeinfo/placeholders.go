@@ -2,13 +2,14 @@ package routeinfo
 
 import (
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
 )
 
-// This file follows the headers and variables that handlers set on a simulated request's way.
+// This file follows the headers and variables that handlers set for a simulated request.
 
 var clientPlaceholder = regexp.MustCompile(`\{http\.(auth\.|vars\.client_ip|request\.(host|remote|tls|uri))`)
 
@@ -40,14 +41,29 @@ func (req simulatedRequest) withVars(vars caddyhttp.VarsMiddleware) simulatedReq
 }
 
 // setting notes that a handler sets what a placeholder reads. If meantForLimiters is true,
-// those that the simulated request has passed already have run too early to read it.
+// the limiters that the request has passed have run too early to read it.
 func (req simulatedRequest) setting(placeholder string, meantForLimiters bool) simulatedRequest {
 	names := []string{strings.ToLower(placeholder)}
 	req.set, req.maySet = union(req.set, names), union(req.maySet, names)
 	if meantForLimiters && req.obstacle == nil {
-		for _, limiter := range req.passed {
-			limiter.setAfter = union(limiter.setAfter, names)
-		}
+		req.passed.noteSetAfter(names[0])
 	}
 	return req
+}
+
+// passedLimiters is a linked list, latest first, so that requests can share it. It forks where two branches have joined.
+type passedLimiters struct {
+	limiter              *Findings // nil at a fork
+	earlier, alternative *passedLimiters
+	noted                []string // the limiters from here back know of these already
+}
+
+func (p *passedLimiters) noteSetAfter(name string) {
+	for ; p != nil && !slices.Contains(p.noted, name); p = p.earlier {
+		p.noted = append(p.noted, name)
+		if p.limiter != nil {
+			p.limiter.setAfter = union(p.limiter.setAfter, []string{name})
+		}
+		p.alternative.noteSetAfter(name)
+	}
 }

@@ -8,14 +8,14 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// This file chooses the requests to try, from the paths that a site's own matchers name.
+// This file chooses the requests to simulate, from the paths that a site's own matchers name.
 
 const (
 	// anyText fills a wildcard. No config names it.
 	anyText = "any-text-0"
 
 	// A step is one sample at one route. A site that would take the config past this
-	// many is tried only with an unknown path, which keeps the start quick.
+	// many is simulated only with an unknown path, which keeps the start quick.
 	maxSteps = 100_000
 )
 
@@ -28,14 +28,14 @@ type sample struct {
 }
 
 // samplesFor returns none for routes without a limiter.
-func (sim *simulator) samplesFor(routes caddyhttp.RouteList) []sample {
-	if !sim.has(routes, limiterModule) {
+func samplesFor(routes routeList, stepsLeft *int) []sample {
+	if !routes.contains(func(h handler) bool { return h.limiter != nil }) {
 		return nil
 	}
-	patterns, rewrites, length := []string{"/*"}, sim.has(routes, "rewrite"), 0
-	sim.visit(routes, nil, func(_ *caddyhttp.Route, within []caddyhttp.MatcherSets) {
+	patterns, rewrites, length := []string{"/*"}, routes.contains(func(h handler) bool { return h.name == "rewrite" }), 0
+	routes.walk(nil, func(r route, within []caddyhttp.MatcherSets) {
 		length++
-		for _, pattern := range patternsOf(within[len(within)-1]) {
+		for _, pattern := range patternsOf(r.MatcherSets) {
 			spellings := []string{pattern}
 			if rewrites {
 				spellings = append(spellings, beforeRewrites(pattern)...)
@@ -56,10 +56,10 @@ func (sim *simulator) samplesFor(routes caddyhttp.RouteList) []sample {
 			samples = append(samples, sample{asked, pattern, true})
 		}
 	}
-	if len(samples)*length > *sim.stepsLeft {
+	if len(samples)*length > *stepsLeft {
 		return samples[:1]
 	}
-	*sim.stepsLeft -= len(samples) * length
+	*stepsLeft -= len(samples) * length
 	return samples
 }
 

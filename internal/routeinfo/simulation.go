@@ -6,22 +6,18 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/fileserver"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/headers"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp/intercept"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp/reverseproxy"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp/rewrite"
 )
 
-// This file takes a simulated request through Caddy's routes. It runs no handler.
-
-const limiterModule = "sliding_ratelimit"
+// This file takes simulated requests through the tree. It runs no handler.
 
 // simulatedRequest is a request at one point in the routes. Only its path is known, if that.
 type simulatedRequest struct {
 	sample
+	host string // the first of its site's, which matchers do not see
 	path string // after rewrites; "" if it is unknown
 	root string // of files, as config has it
 	http *http.Request
@@ -29,11 +25,11 @@ type simulatedRequest struct {
 	// original is the request before any rewrite.
 	original *http.Request
 
-	// obstacle is set once a real request would have stopped or turned off. The simulated request goes
+	// obstacle is set once a real request would have stopped or turned off. This one goes
 	// on regardless, to find the limiters that it would have come to.
 	obstacle *Obstacle
 
-	passed []*limiterResults
+	passed *passedLimiters
 
 	// These are the placeholders of the headers and variables that handlers have set for certain, and that they may have.
 	set, maySet []string
@@ -48,7 +44,7 @@ func (req simulatedRequest) stoppedBy(o Obstacle) simulatedRequest {
 	return req
 }
 
-// or returns a simulated request that has come one of two ways.
+// or returns a simulated request that has taken either of two branches.
 func (req simulatedRequest) or(other simulatedRequest) simulatedRequest {
 	switch {
 	case other.obstacle != nil:
@@ -62,12 +58,15 @@ func (req simulatedRequest) or(other simulatedRequest) simulatedRequest {
 	if req.root != other.root {
 		req.root = unknownRoot
 	}
-	req.passed, req.set, req.maySet = union(req.passed, other.passed), intersection(req.set, other.set), union(req.maySet, other.maySet)
+	if req.passed != other.passed {
+		req.passed = &passedLimiters{earlier: req.passed, alternative: other.passed}
+	}
+	req.set, req.maySet = intersection(req.set, other.set), union(req.maySet, other.maySet)
 	return req
 }
 
 // union changes neither list, since simulated requests share them.
-func union[T comparable](list, more []T) []T {
+func union(list, more []string) []string {
 	for _, item := range more {
 		if !slices.Contains(list, item) {
 			list = append(slices.Clip(list), item)
@@ -80,39 +79,43 @@ func intersection(list, other []string) []string {
 	return slices.DeleteFunc(slices.Clone(list), func(item string) bool { return !slices.Contains(other, item) })
 }
 
-// simulator has what the simulated requests on one server share.
-type simulator struct {
-	limiters map[caddyhttp.MiddlewareHandler]*limiterResults
-	named    map[string]*caddyhttp.Route
-	invoking []string
-	host     string // of the site that is being tried
-
-	stepsLeft *int // of the whole config
-}
-
-// simulateSite tries a site's routes. failedLogin is true for the error routes of a site that is all behind a login.
-func (sim *simulator) simulateSite(of site, routes caddyhttp.RouteList, failedLogin bool) {
-	sim.host = of.firstHost()
-	for _, s := range sim.samplesFor(routes) {
-		req := simulatedRequest{sample: s, failedLogin: failedLogin}.at(s.asked)
-		req.original = req.http
-		sim.routes(routes, req)
+// simulate takes each site's samples through its routes, and then through its error routes.
+func (s *Survey) simulate() {
+	s.built.Do(s.build)
+	stepsLeft := maxSteps
+	run := func(of site, routes routeList, failedLogin bool) {
+		for _, sample := range samplesFor(routes, &stepsLeft) {
+			req := simulatedRequest{sample: sample, host: of.firstHost, failedLogin: failedLogin}.at(sample.asked)
+			req.original = req.http
+			req.throughRoutes(routes)
+		}
+	}
+	for _, srv := range s.servers {
+		behindLogin := map[string]bool{}
+		eachSite(srv.sites, func(of site, routes routeList) {
+			run(of, routes, false)
+			routes.eachHandler(func(h handler, within []caddyhttp.MatcherSets) {
+				if h.name == "authentication" && patternsOf(slices.Concat(within...)) == nil { // whatever the path
+					behindLogin[of.hostsKey] = true
+				}
+			})
+		})
+		eachSite(srv.errorSites, func(of site, routes routeList) { run(of, routes, behindLogin[of.hostsKey]) })
 	}
 }
 
-func (sim *simulator) routes(routes caddyhttp.RouteList, req simulatedRequest) simulatedRequest {
+func (req simulatedRequest) throughRoutes(routes routeList) simulatedRequest {
 	groupRan := map[string]matchResult{}
-	for i := range routes {
-		route := &routes[i]
+	for _, route := range routes {
 		matches, ran := req.matches(route.MatcherSets), groupRan[route.Group]
 		switch {
 		case matches == no && req.path != req.asked && req.unrewritten().matches(route.MatcherSets) != no:
-			sim.route(route, req.unrewritten().stoppedBy(Obstacle{RewrittenTo: req.shownPath()}))
+			req.unrewritten().stoppedBy(Obstacle{RewrittenTo: req.shownPath()}).throughRoute(route)
 		case matches == no:
 		case ran == yes:
-			sim.route(route, req.stoppedBy(Obstacle{TakenBy: Handle}))
+			req.stoppedBy(Obstacle{TakenBy: Handle}).throughRoute(route)
 		default:
-			after := sim.route(route, req)
+			after := req.throughRoute(route)
 			switch {
 			case matches == yes && ran == no:
 				req, ran = after, yes
@@ -127,13 +130,12 @@ func (sim *simulator) routes(routes caddyhttp.RouteList, req simulatedRequest) s
 	return req
 }
 
-// route takes a simulated request through a route that matches it.
-func (sim *simulator) route(route *caddyhttp.Route, req simulatedRequest) simulatedRequest {
+func (req simulatedRequest) throughRoute(route route) simulatedRequest {
 	outside := req.failedLogin
 	picks := func(status int) bool { return allowsError(route.MatcherSets, req.http, status) }
 	req.failedLogin = outside && picks(http.StatusUnauthorized) || picksFailedLogins(picks)
-	for _, handler := range route.Handlers {
-		req = sim.handler(handler, req)
+	for _, h := range route.handlers {
+		req = req.throughHandler(h)
 	}
 	req.failedLogin = outside
 	if route.Terminal {
@@ -146,69 +148,56 @@ func picksFailedLogins(picks func(status int) bool) bool {
 	return (picks(http.StatusUnauthorized) || picks(http.StatusForbidden)) && !picks(http.StatusNotFound)
 }
 
-func (sim *simulator) handler(handler caddyhttp.MiddlewareHandler, req simulatedRequest) simulatedRequest {
-	switch h := handler.(type) {
-	case *caddyhttp.Subroute:
-		if h.Errors != nil {
-			return sim.routes(h.Routes, req).or(sim.routes(h.Errors.Routes, req))
-		}
-		return sim.routes(h.Routes, req)
-	case *caddyhttp.Invoke:
-		sim.invoke(h.Name, func(routes caddyhttp.RouteList) { req = sim.routes(routes, req) })
-	case *reverseproxy.Handler:
+func (req simulatedRequest) throughHandler(h handler) simulatedRequest {
+	switch {
+	case h.responder == ReverseProxy:
 		// The routes of a response can go on to the next handler, as forward_auth's do.
-		return sim.responses(h.HandleResponse, req, req.stoppedBy(Obstacle{TakenBy: caddy.GetModuleName(h)}))
-	case *intercept.Intercept:
-		sim.responses(h.HandleResponse, req, req)
+		return req.throughResponses(h.branches, req.stoppedBy(Obstacle{TakenBy: h.name}))
+	case h.responder == Intercept:
+		req.throughResponses(h.branches, req)
+	case len(h.branches) == 1:
+		return req.throughRoutes(h.branches[0].routes)
+	case len(h.branches) == 2: // a subroute and its error routes
+		return req.throughRoutes(h.branches[0].routes).or(req.throughRoutes(h.branches[1].routes))
+	case h.limiter != nil:
+		h.limiter.findings.add(req)
+		req.passed = &passedLimiters{limiter: &h.limiter.findings, earlier: req.passed}
+	case answers(h):
+		return req.stoppedBy(Obstacle{TakenBy: h.name})
+	}
+	switch m := h.module.(type) {
 	case *rewrite.Rewrite:
-		return req.rewritten(h)
+		return req.rewritten(m)
 	case *headers.Handler:
-		return req.withHeaders(h)
+		return req.withHeaders(m)
 	case *caddyhttp.VarsMiddleware:
-		return req.withVars(*h)
-	default:
-		if answers(handler) {
-			return req.stoppedBy(Obstacle{TakenBy: caddy.GetModuleName(handler)})
-		}
-		if limiter := sim.limiterOf(handler); limiter != nil {
-			limiter.add(req)
-			limiter.host = cmp.Or(limiter.host, sim.host)
-			req.passed = union(req.passed, []*limiterResults{limiter})
-		}
+		return req.withVars(*m)
 	}
 	return req
 }
 
-// limiterOf asks for the name first, since not every handler can be a map's key.
-func (sim *simulator) limiterOf(handler caddyhttp.MiddlewareHandler) *limiterResults {
-	if caddy.GetModuleName(handler) != limiterModule {
-		return nil
-	}
-	return sim.limiters[handler]
-}
-
 // answers reports whether a handler never passes a request on.
-func answers(handler caddyhttp.MiddlewareHandler) bool {
-	switch h := handler.(type) {
+func answers(h handler) bool {
+	switch m := h.module.(type) {
 	case *caddyhttp.StaticResponse:
-		return h.StatusCode.String() != strconv.Itoa(http.StatusEarlyHints)
+		return m.StatusCode.String() != strconv.Itoa(http.StatusEarlyHints)
 	case *fileserver.FileServer:
-		return !h.PassThru
+		return !m.PassThru
 	}
-	return slices.Contains([]string{"error", "copy_response", "metrics", limiterModule + "_usage"}, caddy.GetModuleName(handler))
+	return slices.Contains([]string{"error", "copy_response", "metrics", limiterModule + "_usage"}, h.name)
 }
 
-// responses returns the simulated request as it may come out of any of the handlers, or else unhandled.
-func (sim *simulator) responses(handlers []caddyhttp.ResponseHandler, req, unhandled simulatedRequest) simulatedRequest {
-	for _, h := range handlers {
+// throughResponses returns the request as it may come out of any of the branches, or else unhandled.
+func (req simulatedRequest) throughResponses(branches []branch, unhandled simulatedRequest) simulatedRequest {
+	for _, b := range branches {
 		inside := req
 		inside.responding = true
-		if h.Match != nil && len(h.Match.StatusCode) > 0 {
-			byStatus := caddyhttp.ResponseMatcher{StatusCode: h.Match.StatusCode}
+		if b.match != nil && len(b.match.StatusCode) > 0 {
+			byStatus := caddyhttp.ResponseMatcher{StatusCode: b.match.StatusCode}
 			inside.failedLogin = picksFailedLogins(func(status int) bool { return byStatus.Match(status, nil) })
 		}
-		if len(h.Routes) > 0 {
-			unhandled = unhandled.or(sim.routes(h.Routes, inside))
+		if len(b.routes) > 0 {
+			unhandled = unhandled.or(inside.throughRoutes(b.routes))
 		}
 	}
 	unhandled.responding, unhandled.failedLogin = req.responding, req.failedLogin
