@@ -7,92 +7,88 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/valyala/fastjson"
+	"github.com/go-faster/jx"
 )
 
 const accessLogger = "http.log.access"
 
 // parseCaddy reads both of Caddy's formats. The console format is the JSON one
 // with the time, level, logger and message as columns before the object.
-func (p *parser) parseCaddy(prefix []byte, object *fastjson.Value) (Entry, error) {
+func (p *parser) parseCaddy(prefix []byte, record *record) (Entry, error) {
 	columns, _, console := bytes.Cut(prefix, []byte(accessLogger))
-	request := object.Get("request")
-	if request.GetObject() == nil || !console && !isAccessEntry(object) {
-		return Entry{}, whyNoEntry(prefix, object)
+	if !record.hasCaddyRequest() || !console && !isAccessEntry(record) {
+		return Entry{}, whyNoEntry(prefix, record)
 	}
 
+	request := record.request
 	entry := Entry{
-		RemoteIP: text(request.Get("remote_ip")),
-		Method:   text(request.Get("method")),
-		Host:     text(request.Get("host")),
-		URI:      text(request.Get("uri")),
-		Proto:    text(request.Get("proto")),
-		User:     text(object.Get("user_id")),
+		RemoteIP: text(request.get("remote_ip")),
+		Method:   text(request.get("method")),
+		Host:     text(request.get("host")),
+		URI:      text(request.get("uri")),
+		Proto:    text(request.get("proto")),
+		User:     text(record.get("user_id")),
 	}
 	if entry.RemoteIP == "" { // before Caddy 2.5
-		entry.RemoteIP, _, _ = net.SplitHostPort(text(request.Get("remote_addr")))
+		entry.RemoteIP, _, _ = net.SplitHostPort(text(request.get("remote_addr")))
 	}
-	entry.ClientIP = cmp.Or(text(request.Get("client_ip")), entry.RemoteIP)
-	entry.setForwarded(strings.Join(headerValues(request.GetObject("headers"), forwardedFor), ","))
+	entry.ClientIP = cmp.Or(text(request.get("client_ip")), entry.RemoteIP)
+	entry.setForwarded(strings.Join(headerValues(record.headers, forwardedFor), ","))
 	for _, name := range p.Headers {
-		entry.Headers = append(entry.Headers, headerValues(request.GetObject("headers"), name))
+		entry.Headers = append(entry.Headers, headerValues(record.headers, name))
 	}
 	for _, name := range p.Fields {
-		entry.Fields = append(entry.Fields, text(object.Get(name)))
+		entry.Fields = append(entry.Fields, text(record.get(name)))
 	}
 
 	var err error
 	if console {
 		err = p.readConsoleTime(&entry, string(columns))
 	} else {
-		err = p.readJSONTime(&entry, object)
+		err = p.readJSONTime(&entry, record)
 	}
 	if err != nil {
 		return Entry{}, err
 	}
-	return entry, p.readDuration(&entry, object.Get("duration"))
+	return entry, p.readDuration(&entry, record.get("duration"))
 }
 
 // isAccessEntry tells access log entries from the errors and proxy messages
 // that repeat their request, and would make it count twice.
-func isAccessEntry(object *fastjson.Value) bool {
-	if logger := object.GetStringBytes("logger"); logger != nil {
+func isAccessEntry(record *record) bool {
+	if logger := unquote(record.get("logger")); logger != nil {
 		return bytes.HasPrefix(logger, []byte(accessLogger))
 	}
 	// The logger's name was renamed with name_key, or left out.
-	if string(object.GetStringBytes("msg")) == "handled request" {
+	if string(unquote(record.get("msg"))) == "handled request" {
 		return true
 	}
-	caddysRequest := object.Exists("request", "uri") || object.Exists("request", "remote_ip")
-	return caddysRequest && object.Exists("status") && !object.Exists("err_id") && !object.Exists("upstream")
+	caddysRequest := record.request.has("uri") || record.request.has("remote_ip")
+	return caddysRequest && record.has("status") && !record.has("err_id") && !record.has("upstream")
 }
 
 // whyNoEntry tells Caddy's other messages from the JSON of other programs.
-func whyNoEntry(prefix []byte, object *fastjson.Value) reason {
-	if object.Exists("ts") || object.Exists("logger") || len(object.GetStringBytes("msg")) > 0 || logLevel.Match(prefix) {
+func whyNoEntry(prefix []byte, record *record) reason {
+	if record.has("ts") || record.has("logger") || len(unquote(record.get("msg"))) > 0 || logLevel.Match(prefix) {
 		return errOtherLog
 	}
 	return errUnknown
 }
 
-func (p *parser) readJSONTime(entry *Entry, object *fastjson.Value) error {
-	if ts := object.Get("ts"); ts != nil {
+func (p *parser) readJSONTime(entry *Entry, record *record) error {
+	if ts := record.get("ts"); ts != nil {
 		if !p.times.readValue(entry, ts) {
 			return unknownTime(text(ts))
 		}
 		return nil
 	}
 	// With time_key, the time may have any name.
-	found := false
-	object.GetObject().Visit(func(name []byte, value *fastjson.Value) {
-		if !found && !slices.Contains([]string{"bytes_read", "duration", "size", "user_id"}, string(name)) {
-			found = p.times.readValue(entry, value)
+	for _, m := range record.object {
+		if !slices.Contains([]string{"bytes_read", "duration", "size", "user_id"}, string(m.name)) && p.times.readValue(entry, m.value) {
+			return nil
 		}
-	})
-	if !found {
-		return errNoTime
 	}
-	return nil
+	return errNoTime
 }
 
 // maxTimeFields is the most words in a time, as in "Mon, 02 Jan 2006 15:04:05 MST".
@@ -121,25 +117,19 @@ func (p *parser) readConsoleTime(entry *Entry, columns string) error {
 	return unknownTime(strings.Join(words, " "))
 }
 
-func headerValues(headers *fastjson.Object, name string) (values []string) {
-	headers.Visit(func(key []byte, value *fastjson.Value) {
+func headerValues(headers object, name string) (values []string) {
+	for _, header := range headers {
 		switch {
-		case len(key) != len(name) || !strings.EqualFold(string(key), name):
-		case value.Type() == fastjson.TypeArray:
-			for _, item := range value.GetArray() {
-				values = append(values, text(item))
-			}
+		case len(header.name) != len(name) || !strings.EqualFold(string(header.name), name):
+		case header.value.Type() == jx.Array:
+			_ = jx.DecodeBytes(header.value).Arr(func(d *jx.Decoder) error { // it was checked with its line
+				item, err := d.Raw()
+				values = append(values, text(bytes.TrimSpace(item)))
+				return err
+			})
 		default: // as a log filter leaves it
-			values = append(values, text(value))
+			values = append(values, text(header.value))
 		}
-	})
-	return values
-}
-
-// text returns a copy of a string or a number, and nothing for other values.
-func text(value *fastjson.Value) string {
-	if value != nil && value.Type() == fastjson.TypeNumber {
-		return value.String()
 	}
-	return string(value.GetStringBytes())
+	return values
 }

@@ -5,7 +5,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/valyala/fastjson"
+	"github.com/go-faster/jx"
 )
 
 // maxDuration is longer than any request, and far from overflow.
@@ -13,11 +13,11 @@ const maxDuration = 366 * 24 * time.Hour
 
 // readDuration reads every duration_format of Caddy. Only seconds have a
 // fraction; a whole number is left to inferUnit.
-func (p *parser) readDuration(entry *Entry, value *fastjson.Value) error {
+func (p *parser) readDuration(entry *Entry, value jx.Raw) error {
 	if value == nil {
 		return nil
 	}
-	number, err := value.Float64()
+	number, err := strconv.ParseFloat(string(value), 64)
 	if err != nil {
 		if duration, err := time.ParseDuration(text(value)); err == nil {
 			return entry.setDuration(float64(duration), time.Nanosecond)

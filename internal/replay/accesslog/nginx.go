@@ -5,18 +5,16 @@ import (
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/valyala/fastjson"
 )
 
 // nginxLine is a JSON object whose members are named after nginx's variables.
-type nginxLine struct{ *fastjson.Value }
+type nginxLine struct{ members object }
 
 // get returns the first of the variables that has a value. nginx writes an
 // unset one as "" under escape=json, and as "-" otherwise.
 func (l nginxLine) get(names ...string) string {
 	for _, name := range names {
-		if value := text(l.Get(name)); value != "" && value != "-" {
+		if value := text(l.members.get(name)); value != "" && value != "-" {
 			return value
 		}
 	}
@@ -26,11 +24,11 @@ func (l nginxLine) get(names ...string) string {
 // time prefers the one variable that has milliseconds.
 func (l nginxLine) time() string { return l.get("msec", "time_iso8601", "time_local") }
 
-func (l nginxLine) isAccessEntry() bool { return l.Exists("remote_addr") && l.time() != "" }
+func (l nginxLine) isAccessEntry() bool { return l.members.has("remote_addr") && l.time() != "" }
 
 func (p *parser) parseNginx(line nginxLine) (Entry, error) {
 	entry := Entry{Host: line.get("host", "http_host", "server_name"), User: line.get("remote_user")}
-	if err := entry.setClient(text(line.Get("remote_addr"))); err != nil {
+	if err := entry.setClient(text(line.members.get("remote_addr"))); err != nil {
 		return Entry{}, err
 	}
 	entry.setForwarded(line.get("http_x_forwarded_for"))
@@ -57,11 +55,11 @@ func (p *parser) parseNginx(line nginxLine) (Entry, error) {
 }
 
 func (l nginxLine) readRequest(entry *Entry) error {
-	if l.Exists("request") {
+	if l.members.has("request") {
 		return entry.setRequest(l.get("request"))
 	}
 	entry.Method, entry.URI, entry.Proto = l.get("request_method"), l.get("request_uri"), l.get("server_protocol")
-	if entry.Method == "" && l.Exists("request_method") {
+	if entry.Method == "" && l.members.has("request_method") {
 		return errNotHTTP
 	}
 	if entry.URI == "" { // nginx has decoded $uri

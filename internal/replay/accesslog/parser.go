@@ -5,18 +5,22 @@ import (
 	"regexp"
 	"strings"
 
-	"github.com/valyala/fastjson"
+	"github.com/go-faster/jx"
 )
 
 // parser reads single lines. It tells the format anew for each, and ignores
 // whatever journald, syslog or Docker put in front.
 type parser struct {
 	Options
-	json  fastjson.Parser
 	times timeParser
 
-	unwrapped  []byte
-	timeFields int // how many words the last console line's time had
+	// These are kept from line to line for their memory.
+	decoder  jx.Decoder
+	repaired []byte
+	record   record
+
+	neededRepair bool // whether the last JSON did
+	timeFields   int  // how many words the last console line's time had
 }
 
 func newParser(options Options) *parser {
@@ -28,17 +32,16 @@ var logLevel = regexp.MustCompile(`(?:\s|\[|:|\dm|#011)(?:DEBUG|INFO|WARN|ERROR|
 
 // parse returns the request of a trimmed line, or an error that wraps a reason.
 func (p *parser) parse(line []byte) (Entry, error) {
-	prefix, object := p.splitJSON(line)
-	if message := wrappedMessage(object); message != nil {
-		p.unwrapped = append(p.unwrapped[:0], trim(message)...) // the next parse reuses message
-		line = p.unwrapped
-		prefix, object = p.splitJSON(line)
+	prefix, record := p.splitJSON(line)
+	if message := wrappedMessage(record); message != nil {
+		line = trim(message)
+		prefix, record = p.splitJSON(line)
 	}
-	if object != nil {
-		if nginx := (nginxLine{object}); nginx.isAccessEntry() && object.GetObject("request") == nil {
+	if record != nil {
+		if nginx := (nginxLine{record.object}); !record.hasCaddyRequest() && nginx.isAccessEntry() {
 			return p.parseNginx(nginx)
 		}
-		return p.parseCaddy(prefix, object)
+		return p.parseCaddy(prefix, record)
 	}
 	if before, stamp, after, found := cutCommonTime(line); found {
 		return p.parseCommon(string(before), string(stamp), after)
@@ -54,7 +57,7 @@ func (p *parser) parse(line []byte) (Entry, error) {
 
 // splitJSON returns the line's object, if it has one, and what precedes it. Braces
 // in the fields of a Common line make no object.
-func (p *parser) splitJSON(line []byte) (prefix []byte, object *fastjson.Value) {
+func (p *parser) splitJSON(line []byte) (prefix []byte, _ *record) {
 	start, end := bytes.IndexByte(line, '{'), bytes.LastIndexByte(line, '}')+1
 	if start < 0 || end <= start || bytes.Contains(line[end:], []byte(`"`)) {
 		return nil, nil
@@ -62,23 +65,32 @@ func (p *parser) splitJSON(line []byte) (prefix []byte, object *fastjson.Value) 
 	if _, _, _, common := cutCommonTime(line[:start]); common {
 		return nil, nil
 	}
-	object, err := p.json.ParseBytes(line[start:end])
-	if err != nil {
+	if !p.readJSON(line[start:end]) {
 		return nil, nil
 	}
-	return line[:start], object
+	return line[:start], &p.record
+}
+
+// readJSON repairs a line without a first try if the one before needed that, since a failed try is slow.
+func (p *parser) readJSON(data []byte) bool {
+	if !p.neededRepair && p.record.read(&p.decoder, data) {
+		return true
+	}
+	p.repaired = appendRepaired(p.repaired[:0], data)
+	p.neededRepair = len(p.repaired) > len(data)
+	return p.record.read(&p.decoder, p.repaired)
 }
 
 // wrappedMessage returns the line inside a record of Docker's json-file driver
 // or of journalctl -o json.
-func wrappedMessage(object *fastjson.Value) []byte {
-	if object == nil || object.Exists("request") {
+func wrappedMessage(record *record) []byte {
+	if record == nil || record.has("request") {
 		return nil
 	}
-	if message := object.GetStringBytes("log"); message != nil {
+	if message := unquote(record.get("log")); message != nil {
 		return message
 	}
-	return object.GetStringBytes("MESSAGE")
+	return unquote(record.get("MESSAGE"))
 }
 
 // splitWords splits at blanks, and at tabs as syslog escapes them. It drops the

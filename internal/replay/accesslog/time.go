@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/valyala/fastjson"
+	"github.com/go-faster/jx"
 )
 
 const commonLayout = "02/Jan/2006:15:04:05 -0700"
@@ -18,7 +18,8 @@ const firstYear, lastYear = 1980, 2200
 // timeParser reads every time_format of Caddy. A time without a zone is UTC.
 type timeParser struct {
 	layouts []string
-	last    int // the layout that fitted last
+	last    int  // the layout that fitted last
+	custom  bool // the first layout is the user's
 }
 
 func newTimeParser(custom string) timeParser {
@@ -30,18 +31,21 @@ func newTimeParser(custom string) timeParser {
 	if custom != "" {
 		layouts = append([]string{custom}, layouts...)
 	}
-	return timeParser{layouts: layouts}
+	return timeParser{layouts: layouts, custom: custom != ""}
 }
 
-func (p *timeParser) readValue(entry *Entry, value *fastjson.Value) bool {
-	if value.Type() == fastjson.TypeNumber {
-		return readEpoch(entry, value.GetFloat64())
+func (p *timeParser) readValue(entry *Entry, value jx.Raw) bool {
+	if value.Type() == jx.Number {
+		number, err := strconv.ParseFloat(string(value), 64)
+		return err == nil && readEpoch(entry, number)
 	}
-	return p.readText(entry, string(value.GetStringBytes()))
+	return p.readText(entry, text(value))
 }
 
 func (p *timeParser) readText(entry *Entry, text string) bool {
-	for n := range p.layouts {
+	// A layout that fails is slow, and none of ours fits a number such as nginx's $msec.
+	mayFit := p.custom || strings.Contains(text, ":")
+	for n := 0; mayFit && n < len(p.layouts); n++ {
 		i := (p.last + n) % len(p.layouts)
 		if t, err := time.Parse(p.layouts[i], text); err == nil {
 			p.last = i
