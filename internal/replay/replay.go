@@ -2,6 +2,7 @@ package replay
 
 import (
 	"io"
+	"slices"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
@@ -37,8 +38,9 @@ type replay struct {
 }
 
 func newReplay(options accesslog.Options, filters *filters, proxies *proxies, keyer *keyer, horizon int64, trials []*trial) *replay {
+	needsURL := len(filters.all) > 0 || slices.ContainsFunc(keyer.template.Placeholders(), func(p key.Placeholder) bool { return p != key.ClientIP })
 	r := &replay{
-		options: options, request: newRequest(options), filters: filters, proxies: proxies, keyer: keyer, trials: trials,
+		options: options, request: newRequest(options, needsURL), filters: filters, proxies: proxies, keyer: keyer, trials: trials,
 		byDigest: map[store.Key]*client{},
 	}
 	r.sorter = sorter{horizon: horizon, capacity: maxWaiting, emit: r.decide}

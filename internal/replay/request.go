@@ -28,10 +28,11 @@ type request struct {
 	options  accesslog.Options
 	replacer *caddy.Replacer
 	entry    *accesslog.Entry
+	needsURL bool // parsing one is slow, and a replay by address with no filter reads none
 }
 
-func newRequest(options accesslog.Options) *request {
-	r := &request{options: options, replacer: caddy.NewEmptyReplacer()}
+func newRequest(options accesslog.Options, needsURL bool) *request {
+	r := &request{options: options, needsURL: needsURL, replacer: caddy.NewEmptyReplacer()}
 	r.HTTP = caddyhttp.PrepareRequest(&http.Request{URL: &url.URL{}, Header: http.Header{}}, r.replacer, nil, nil)
 	r.Values = r
 	return r
@@ -41,7 +42,9 @@ func (r *request) fill(entry *accesslog.Entry) {
 	r.entry = entry
 	r.HTTP.RemoteAddr = net.JoinHostPort(entry.RemoteIP, "0")
 	r.HTTP.Method, r.HTTP.Host, r.HTTP.Proto = entry.Method, entry.Host, entry.Proto
-	r.HTTP.RequestURI, r.HTTP.URL = entry.URI, parseURI(entry.URI)
+	if r.needsURL {
+		r.HTTP.RequestURI, r.HTTP.URL = entry.URI, parseURI(entry.URI)
+	}
 	for i, name := range r.options.Headers {
 		r.HTTP.Header[name] = entry.Headers[i]
 	}
