@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
@@ -15,18 +15,18 @@ import (
 func TestARepeatBanIsLongerWhicheverCallIsLate(t *testing.T) {
 	stories := map[string]queueStory{}
 	for late := range int64(4) {
-		for fate, p := range map[string]limitertest.Network{"is lost": {Lost: limitertest.ErrLost}, "is never sent": {Unsent: shared.Unsent{Cause: shared.ErrBusy}}} {
+		for fate, p := range map[string]fleettest.Network{"is lost": {Lost: fleettest.ErrLost}, "is never sent": {Unsent: shared.Unsent{Cause: shared.ErrBusy}}} {
 			stories[fmt.Sprint("call ", late+1, " ", fate)] = queueStory{Policy{Bans: []int64{60_000, hour, 24 * hour}}, per(1, 1000), func(w *waitingRoom) {
 				expect(w.T, w.passes(w.a, 1, 2), decision.Refused, 60_000)
 				for _, lasting := range []int64{hour, 24 * hour} {
 					time.Sleep(2 * time.Hour)
 					w.passes(w.a, 1, 1)
 					var calls atomic.Int64
-					w.a.OverEach(func(*store.Op) limitertest.Network {
-						return map[bool]limitertest.Network{true: p}[calls.Add(1) == late+1]
+					w.a.OverEach(func(*store.Op) fleettest.Network {
+						return map[bool]fleettest.Network{true: p}[calls.Add(1) == late+1]
 					})
 					w.passes(w.a, 0, 1)
-					w.a.Over(limitertest.Network{})
+					w.a.Over(fleettest.Network{})
 					expect(w.T, w.send(w.b, 1), decision.Refused, lasting)
 				}
 			}}

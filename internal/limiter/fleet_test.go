@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
@@ -19,31 +19,31 @@ var bothAlgorithms = []algorithms.Algorithm{algorithms.Log, algorithms.Counter}
 // member is a node whose way to the store a test controls.
 type member struct {
 	*node
-	*limitertest.Link
+	*fleettest.Link
 }
 
 // fleet is three nodes that share one key, on synctest's clock.
 type fleet struct {
-	*limitertest.Story
+	*fleettest.Story
 	a, b, c *member
 }
 
 // inFleetOf has on_error deny by default. With no store, each node counts in its own memory.
-func inFleetOf(t *testing.T, s *limitertest.Store, policy Policy, algorithm algorithms.Algorithm, rates []algorithms.Window, test func(f *fleet)) {
+func inFleetOf(t *testing.T, s *fleettest.Store, policy Policy, algorithm algorithms.Algorithm, rates []algorithms.Window, test func(f *fleet)) {
 	policy.OnError = cmp.Or(policy.OnError, backend.OnErrorDeny)
 	synctest.Test(t, func(t *testing.T) {
-		f := &fleet{Story: limitertest.NewStory(t, s, store.Limits{Algorithm: algorithm, NoBans: !policy.HasBans()}, rates)}
+		f := &fleet{Story: fleettest.NewStory(t, s, store.Limits{Algorithm: algorithm, NoBans: !policy.HasBans()}, rates)}
 		join := func(skew time.Duration) *member {
-			m := &member{Link: &limitertest.Link{Store: s}}
+			m := &member{Link: &fleettest.Link{Store: s}}
 			var link backend.SharedStore
 			if s != nil {
 				link = m.Link
 			}
-			m.node = nodeOver(policy, limitertest.Clock(skew), link)
+			m.node = nodeOver(policy, fleettest.Clock(skew), link)
 			m.limits = f.Limits
 			return m
 		}
-		f.a, f.b, f.c = join(limitertest.Skews[0]), join(limitertest.Skews[1]), join(limitertest.Skews[2])
+		f.a, f.b, f.c = join(fleettest.Skews[0]), join(fleettest.Skews[1]), join(fleettest.Skews[2])
 		if s == nil {
 			f.Counts = f.a.local
 		}
@@ -82,7 +82,7 @@ func millis(n int64) time.Duration { return time.Duration(n) * time.Millisecond 
 
 func TestLeasesMeetResetsAndRefunds(t *testing.T) {
 	for _, name := range []string{"redis", "postgres"} {
-		s := limitertest.Start(t, name)
+		s := fleettest.Start(t, name)
 		for _, algorithm := range bothAlgorithms {
 			inFleetOf(t, s, Policy{Lease: true}, algorithm, per(1000, hour), func(f *fleet) {
 				comesFrom := func(d decision.Decision, source decision.Source, remaining int64) {

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/inflight"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -45,7 +45,7 @@ func TestAPendingChargeLastsAsLongAsItsHeartbeat(t *testing.T) {
 		}},
 		"a dead node's charges count as settled after 15 s": {lateCosts, per(2, hour), func(f *fleet, inMemory bool) {
 			f.runs(f.a)
-			f.a.Over(limitertest.Down)
+			f.a.Over(fleettest.Down)
 			f.SleepUntil(14_999)
 			outcome(f, decision.Busy)
 			f.SleepUntil(15_000)
@@ -90,7 +90,7 @@ func TestHeartbeatsAroundAnOutage(t *testing.T) {
 	tellOfQueues(t, []string{"redis"}, map[string]queueStory{
 		"a long one leaves pending charges pending": {Policy{LateCosts: true, Bans: []int64{hour}}, per(2, 60_000), func(w *waitingRoom) {
 			first, second := w.runs(w.a), w.runs(w.a)
-			w.a.Over(limitertest.Down)
+			w.a.Over(fleettest.Down)
 			time.Sleep(2 * inflight.Life)
 			w.b.OutageBegan, w.b.OutageEnded = w.Began, time.Now()
 			if d := w.send(w.b, 1); d.Outcome != decision.Refused || d.Banned() {
@@ -98,8 +98,8 @@ func TestHeartbeatsAroundAnOutage(t *testing.T) {
 			}
 			// Only one request's heartbeat gets through.
 			var id atomic.Uint64
-			w.a.OverEach(func(op *store.Op) limitertest.Network {
-				return map[bool]limitertest.Network{false: limitertest.Down}[id.CompareAndSwap(0, op.Tracking.ID) || id.Load() == op.Tracking.ID]
+			w.a.OverEach(func(op *store.Op) fleettest.Network {
+				return map[bool]fleettest.Network{false: fleettest.Down}[id.CompareAndSwap(0, op.Tracking.ID) || id.Load() == op.Tracking.ID]
 			})
 			time.Sleep(time.Second)
 			expect(w.T, w.send(w.b, 1), decision.Busy, 1000)
@@ -115,9 +115,9 @@ func TestHeartbeatsAroundAnOutage(t *testing.T) {
 func TestAFailedHeartbeatIsSoonTriedAgain(t *testing.T) {
 	tellOfQueues(t, []string{"redis"}, map[string]queueStory{"": {Policy{LateCosts: true}, per(1, 60_000), func(w *waitingRoom) {
 		w.runs(w.a)
-		w.a.Over(limitertest.Down)
+		w.a.Over(fleettest.Down)
 		time.Sleep(inflight.Life + time.Millisecond)
-		w.a.Over(limitertest.Network{})
+		w.a.Over(fleettest.Network{})
 		expect(w.T, w.send(w.c, 1), decision.Refused, 44_999)
 		time.Sleep(inflight.RetryAfter)
 		expect(w.T, w.send(w.b, 1), decision.Busy, 1000)

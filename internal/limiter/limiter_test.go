@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
@@ -41,9 +41,9 @@ func (n *node) observe(_ time.Duration, err error) {
 
 func (n *node) storeUp() bool { return n.store.Up(shared.KeyspaceOf(n.limits)) }
 
-const maxQueue, hour = 1000, limitertest.Hour
+const maxQueue, hour = 1000, fleettest.Hour
 
-var per = limitertest.Per
+var per = fleettest.Per
 
 func newClock() *atomic.Int64 {
 	clock := new(atomic.Int64)

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
@@ -37,11 +37,11 @@ func tellOfQueues(t *testing.T, stores []string, stories map[string]queueStory) 
 	}
 }
 
-func startUnlessAlone(t *testing.T, name string) *limitertest.Store {
+func startUnlessAlone(t *testing.T, name string) *fleettest.Store {
 	if name == "alone" {
 		return nil
 	}
-	return limitertest.Start(t, name)
+	return fleettest.Start(t, name)
 }
 
 var allStores = []string{"alone", "redis", "postgres"}
@@ -191,7 +191,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 	outage := func(onError backend.OnError, want ...string) queueStory {
 		return queueStory{Policy{MaxWait: 5000, OnError: onError}, per(1, 1000), func(w *waitingRoom) {
 			w.arriveAll("abc")
-			w.a.Over(limitertest.Down)
+			w.a.Over(fleettest.Down)
 			time.Sleep(time.Minute)
 			w.expect(append([]string{"a passes at 0s"}, want...)...)
 			if got := w.a.fallbacks.Load(); got != 2 {
@@ -204,7 +204,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 		"an outage under allow": outage(backend.OnErrorAllow, "b is unchecked at 1s", "c is unchecked at 1s"),
 		"an outage under deny":  outage(backend.OnErrorDeny, "b is unavailable at 1s", "c is unavailable at 1s"),
 		"a turn that another node takes away is refused once that is known": {Policy{MaxWait: 1500}, per(1, 1000), func(w *waitingRoom) {
-			w.a.Over(limitertest.Network{Back: time.Millisecond})
+			w.a.Over(fleettest.Network{Back: time.Millisecond})
 			w.passes(w.b, 1, 1)
 			w.arrive("a", 1)
 			w.arriveAt(w.b, "b", Request{Cost: 1})
@@ -212,7 +212,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 			w.expect("a is refused at 1.002s", "b passes at 1s")
 		}},
 		"a turn that was just in time may come a little late": {Policy{MaxWait: 2000}, per(1, 1000), func(w *waitingRoom) {
-			w.a.Over(limitertest.Network{There: time.Millisecond, Back: time.Millisecond})
+			w.a.Over(fleettest.Network{There: time.Millisecond, Back: time.Millisecond})
 			w.arriveAll("abc")
 			time.Sleep(time.Minute)
 			for _, name := range []string{"a", "b", "c"} {
@@ -224,7 +224,7 @@ func TestWaitingWithASharedStore(t *testing.T) {
 		"a dear request that is being turned away takes no cheap one with it": {Policy{MaxWait: 1500}, per(10, 1000), func(w *waitingRoom) {
 			w.passes(w.a, 10, 10)
 			w.arrive("a", 1)
-			w.a.Over(limitertest.Network{Back: 2 * time.Millisecond})
+			w.a.Over(fleettest.Network{Back: 2 * time.Millisecond})
 			w.arrive("endless", 1_000_000)
 			w.arrive("dear", 10)
 			w.arrive("b", 1)
@@ -318,7 +318,7 @@ func TestTurnsAgainstAModel(t *testing.T) {
 
 func TestEagerClientsOnThreeNodesGetTheLimitAndNoMore(t *testing.T) {
 	t.Parallel()
-	s := limitertest.Start(t, "memory")
+	s := fleettest.Start(t, "memory")
 	for _, algorithm := range bothAlgorithms {
 		for _, lease := range []bool{false, true} {
 			inFleetOf(t, s, Policy{MaxWait: 3000, Lease: lease}, algorithm, per(100, 1000), func(f *fleet) {
@@ -328,7 +328,7 @@ func TestEagerClientsOnThreeNodesGetTheLimitAndNoMore(t *testing.T) {
 				var clients sync.WaitGroup
 				for i := range 1200 {
 					m := f.members()[i%3]
-					m.Over(limitertest.Network{There: 2 * time.Millisecond})
+					m.Over(fleettest.Network{There: 2 * time.Millisecond})
 					clients.Go(func() {
 						for time.Since(f.Began) < 10*time.Second {
 							t := f.send(m, 1)

@@ -57,8 +57,8 @@ func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block) *Res
 			res.charged, res.receipt, res.hasSlot = c.Op.Amount, *c.Result.Receipt(), c.Op.ClaimsSlot()
 		}
 		if l.Settles() || c.Op.Tracking != nil {
-		res.record = inflight.Adopt(c.RanOn, &c.Op, &c.Result)
-}
+			res.record = inflight.Adopt(c.RanOn, &c.Op, &c.Result)
+		}
 	}
 	if res.hasSlot {
 		res.mirrorSlot()
@@ -69,7 +69,7 @@ func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block) *Res
 func (r *Reservation) mirrorSlot() {
 	l := r.limiter
 	l.state.running.Add(1)
-	if r.backend.IsShared() {
+	if r.backend.Source() == decision.FromStore {
 		r.mirror = inflight.AddSlot(l.local, r.key, r.limits)
 	} else if l.remote != nil {
 		r.mirror = inflight.AddSlot(l.remote, r.key, r.limits)

@@ -6,10 +6,10 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/inflight"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -141,7 +141,7 @@ func TestSlotsAcrossNodes(t *testing.T) {
 		}},
 		"those of a node that is cut off return": {Policy{}, slots(1), func(w *waitingRoom) {
 			w.runs(w.a)
-			w.a.Over(limitertest.Down)
+			w.a.Over(fleettest.Down)
 			time.Sleep(inflight.Life - time.Millisecond)
 			w.findsNoSlot(w.b)
 			time.Sleep(time.Millisecond)
@@ -175,12 +175,12 @@ func TestSlotsAcrossNodes(t *testing.T) {
 		}},
 		"the fallback knows the node's running requests, and the store learns of the fallback's": {Policy{OnError: backend.OnErrorLocal}, slots(2), func(w *waitingRoom) {
 			before := w.runs(w.a)
-			w.a.Over(limitertest.Down)
+			w.a.Over(fleettest.Down)
 			during := w.runs(w.a)
 			w.findsNoSlot(w.a)
 			time.Sleep(time.Minute)
 			w.HasSlots(0)
-			w.a.Over(limitertest.Network{})
+			w.a.Over(fleettest.Network{})
 			time.Sleep(inflight.RetryAfter)
 			w.HasSlots(2)
 			before.End()
@@ -188,9 +188,9 @@ func TestSlotsAcrossNodes(t *testing.T) {
 			w.HasSlots(0)
 		}},
 		"and of those that passed unchecked": {Policy{OnError: backend.OnErrorAllow, LateCosts: true}, slots(1, per(5, hour)...), func(w *waitingRoom) {
-			w.a.Over(limitertest.Down)
+			w.a.Over(fleettest.Down)
 			first, second := w.runs(w.a), w.runs(w.a)
-			w.a.Over(limitertest.Network{})
+			w.a.Over(fleettest.Network{})
 			first.Settle(3)
 			time.Sleep(inflight.RetryAfter)
 			w.HasSlots(2)
@@ -201,24 +201,24 @@ func TestSlotsAcrossNodes(t *testing.T) {
 		}},
 		"a slot whose request ends in an outage is freed right after it": {Policy{}, slots(1), func(w *waitingRoom) {
 			ending := w.runs(w.a)
-			w.a.Over(limitertest.Down)
+			w.a.Over(fleettest.Down)
 			ending.End()
 			time.Sleep(time.Second)
 			w.HasSlots(1)
-			w.a.Over(limitertest.Network{})
+			w.a.Over(fleettest.Network{})
 			time.Sleep(inflight.RetryAfter)
 			w.HasSlots(0)
 		}},
 		"a key that always fails is soon left alone": {Policy{}, slots(1), func(w *waitingRoom) {
-			w.a.Over(limitertest.Network{Unsent: limitertest.ErrLost})
+			w.a.Over(fleettest.Network{Unsent: fleettest.ErrLost})
 			expect(w.T, w.send(w.a, 1), decision.Unavailable, 0)
 			time.Sleep(time.Hour)
 			w.HasCalled(w.a.Link, 1+3)
 		}},
 		"a slot whose answer was lost is freed": {Policy{}, slots(1), func(w *waitingRoom) {
-			w.a.OverEach(func(op *store.Op) (p limitertest.Network) {
+			w.a.OverEach(func(op *store.Op) (p fleettest.Network) {
 				if op.ClaimsSlot() {
-					p.Lost = limitertest.ErrLost
+					p.Lost = fleettest.ErrLost
 				}
 				return p
 			})

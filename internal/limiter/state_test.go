@@ -6,7 +6,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 )
 
 func TestOneGoroutineSweepsEveryZone(t *testing.T) {
@@ -16,7 +16,7 @@ func TestOneGoroutineSweepsEveryZone(t *testing.T) {
 		before := runtime.NumGoroutine()
 		var nodes []*node
 		for range 1000 {
-			n := nodeOver(Policy{}, limitertest.Clock(0), nil)
+			n := nodeOver(Policy{}, fleettest.Clock(0), nil)
 			sweeper.Add(n.state)
 			n.take(1)
 			nodes = append(nodes, n)

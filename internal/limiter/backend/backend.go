@@ -31,8 +31,6 @@ type Backend interface {
 
 	// LastOutage returns how long the key's server was last down, and how long ago that ended.
 	LastOutage(key store.Key) (lasted, ago time.Duration)
-
-	source() decision.Source
 }
 
 // Inspect decides a cost by what the backend holds at this moment, and charges nothing.

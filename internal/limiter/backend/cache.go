@@ -27,7 +27,6 @@ type Cache struct {
 
 	// versions count this node's changes to keys, which share the counters.
 	versions [1024]atomic.Uint32
-	resets   atomic.Uint32
 }
 
 // NewCache returns an empty cache. Its owner calls Sweep to free what has ended.
@@ -37,8 +36,8 @@ func NewCache(budget *keymap.Budget, clock func() int64) *Cache {
 
 // stamp is how things stood when a question went to the store.
 type stamp struct {
-	time            int64
-	version, resets uint32
+	time    int64
+	version uint32
 
 	found bool     // whether the key had an entry
 	take  *refusal // which that entry had
@@ -49,7 +48,7 @@ func (c *Cache) version(key store.Key) *atomic.Uint32 {
 }
 
 func (c *Cache) stamp(key store.Key) stamp {
-	return stamp{time: c.clock(), version: c.version(key).Load(), resets: c.resets.Load()}
+	return stamp{time: c.clock(), version: c.version(key).Load()}
 }
 
 // edit shows use the key's entry, if it has one. The entry must not grow.
@@ -105,11 +104,10 @@ func (c *Cache) admitted(take *Call) {
 
 // invalidate forgets as much as op makes untrue. A reset holds even if it was not done.
 func (c *Cache) invalidate(op *store.Op, done bool) {
+	c.version(op.Key).Add(1)
 	if op.Kind == store.Reset {
-		c.resets.Add(1)
 		c.entries.Delete(op.Key)
 	}
-	c.version(op.Key).Add(1)
 	c.edit(op.Key, func(e *entry) {
 		if op.Lowers() && done {
 			e.take, e.cheaper = nil, nil

@@ -67,6 +67,6 @@ func (c *Call) Pending() inflight.Pending { return inflight.PendingIn(&c.Result,
 
 // Attribute gives a decision that was made from the Result its Source.
 func (c *Call) Attribute(d decision.Decision) decision.Decision {
-	d.Source = c.RanOn.source()
+	d.Source = c.RanOn.Source()
 	return d
 }

@@ -12,9 +12,7 @@ import (
 // Local counts in this node's memory, and never fails.
 type Local struct {
 	memory.Store
-
-	// isFallback is whether it only stands in for a shared store.
-	isFallback bool
+	source decision.Source
 }
 
 // Take implements Backend.
@@ -41,12 +39,5 @@ func (l *Local) Address(key store.Key, _ *store.Limits) netip.Prefix {
 // LastOutage implements Backend.
 func (*Local) LastOutage(store.Key) (lasted, ago time.Duration) { return 0, 0 }
 
-// IsShared implements Backend.
-func (*Local) IsShared() bool { return false }
-
-func (l *Local) source() decision.Source {
-	if l.isFallback {
-		return decision.FromFallback
-	}
-	return decision.FromMemory
-}
+// Source implements Backend.
+func (l *Local) Source() decision.Source { return l.source }

@@ -42,7 +42,7 @@ type Remote struct {
 // NewRemote returns a backend on a shared store, with its fallback in the given memory. Set
 // its other fields before use.
 func NewRemote(s SharedStore, cache *Cache, fallback memory.Store, onError OnError) *Remote {
-	return &Remote{SharedStore: s, Cache: cache, Fallback: &Local{Store: fallback, isFallback: true}, OnError: onError}
+	return &Remote{SharedStore: s, Cache: cache, Fallback: &Local{Store: fallback, source: decision.FromFallback}, OnError: onError}
 }
 
 // Do implements Backend, and keeps the cache true to what the operation changes.
@@ -50,15 +50,11 @@ func (r *Remote) Do(op *store.Op, result *store.Result) error {
 	if op.IsTake() || op.Kind == store.Survey || op.Kind == store.Metadata {
 		return r.send(op, result)
 	}
-	asked := r.Cache.stamp(op.Key)
+	asked := r.Cache.clock()
 	err := r.send(op, result)
 	r.Cache.invalidate(op, err == nil)
 	if err == nil && result.BannedUntil != 0 && r.OnError != OnErrorDeny {
-		r.Cache.update(op.Key, r.Fallback, func(e *entry, now int64) {
-			if r.Cache.resets.Load() == asked.resets {
-				e.setBan(result.BannedUntil-result.Clock, asked.time, now)
-			}
-		})
+		r.Cache.update(op.Key, r.Fallback, func(e *entry, now int64) { e.setBan(result.BannedUntil-result.Clock, asked, now) })
 	}
 	return err
 }
@@ -113,20 +109,19 @@ func (r *Remote) repeat(c *Call) (d decision.Decision, repeated bool) {
 // the question refuses no rightful retry, and counting from the answer promises none too soon.
 func (r *Remote) remember(c *Call, d decision.Decision) {
 	r.Cache.update(c.Op.Key, r.Fallback, func(e *entry, now int64) {
-		if r.Cache.resets.Load() != c.asked.resets {
-			return
+		if r.ChangedSince(c) {
+			return // a refund or a reset may have overtaken the refusal
 		}
 		refused := &refusal{decision: d, asker: r, cost: c.Op.Cost, learned: now}
-		unchanged := !r.ChangedSince(c) // or a refund may have overtaken the refusal
-		if unchanged && (d.Banned() || !r.CountsRefusals) {
+		if d.Banned() || !r.CountsRefusals {
 			refused.freshUntil = c.asked.time + min(d.Wait(), freshFor)
 		}
 		// Only the fallback has a use for more, and it knows itself what can never fit.
-		if r.OnError != OnErrorDeny && d.Wait() != algorithms.Never {
-			refused.holdsUntil = c.asked.time + d.Wait()
-		}
-		if r.OnError != OnErrorDeny && (d.Banned() || unchanged) {
+		if r.OnError != OnErrorDeny {
 			e.setBan(d.BanLeft, c.asked.time, now)
+			if d.Wait() != algorithms.Never {
+				refused.holdsUntil = c.asked.time + d.Wait()
+			}
 		}
 		e.setTake(refused)
 	})
@@ -164,7 +159,5 @@ func (r *Remote) metadata(key store.Key, limits *store.Limits, op store.Metadata
 	return result.Texts, err
 }
 
-// IsShared implements Backend.
-func (*Remote) IsShared() bool { return true }
-
-func (*Remote) source() decision.Source { return decision.FromStore }
+// Source implements Backend.
+func (*Remote) Source() decision.Source { return decision.FromStore }

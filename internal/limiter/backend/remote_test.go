@@ -7,29 +7,29 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 )
 
 // node is a Remote whose key has 2 a minute, on a store 30 ms away.
 type node struct {
-	*limitertest.Story
+	*fleettest.Story
 	*Remote
-	link *limitertest.Link
+	link *fleettest.Link
 }
 
 func inEveryStore(t *testing.T, stories map[string]func(n node)) {
 	for _, name := range []string{"redis", "postgres"} {
-		counts := limitertest.Start(t, name)
+		counts := fleettest.Start(t, name)
 		for title, story := range stories {
 			t.Run(name+"/"+title, func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
-					n := node{Story: limitertest.NewStory(t, counts, store.Limits{}, limitertest.Per(2, 60_000)), link: &limitertest.Link{Store: counts}}
-					table := memory.NewTable(limitertest.Clock(0))
-					n.Remote = NewRemote(n.link, NewCache(&table.Budget, limitertest.Clock(0)), memory.Store{Table: table, MaxBytes: 1 << 20}, OnErrorLocal)
-					n.link.Over(limitertest.Far)
+					n := node{Story: fleettest.NewStory(t, counts, store.Limits{}, fleettest.Per(2, 60_000)), link: &fleettest.Link{Store: counts}}
+					table := memory.NewTable(fleettest.Clock(0))
+					n.Remote = NewRemote(n.link, NewCache(&table.Budget, fleettest.Clock(0)), memory.Store{Table: table, MaxBytes: 1 << 20}, OnErrorLocal)
+					n.link.Over(fleettest.Far)
 					story(n)
 
 					time.Sleep(time.Hour)
@@ -95,10 +95,10 @@ func TestPeeks(t *testing.T) {
 			}
 		},
 		"none shares a call that left before it came": func(n node) {
-			n.link.Over(limitertest.Network{Back: time.Second})
+			n.link.Over(fleettest.Network{Back: time.Second})
 			go n.peek(false)
 			synctest.Wait()
-			n.link.Over(limitertest.Network{})
+			n.link.Over(fleettest.Network{})
 			n.take()
 			if used := n.peek(false); used != 1 {
 				n.Errorf("%d used", used)

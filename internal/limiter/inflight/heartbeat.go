@@ -38,7 +38,7 @@ const (
 func InDoubt(lasted, ago time.Duration) bool { return lasted >= longOutage && ago < rewriteWithin }
 
 func lifeIn(s Store) int64 {
-	if s.IsShared() {
+	if isShared(s) {
 		return Life.Milliseconds()
 	}
 	return localLife
@@ -72,7 +72,7 @@ func (r *Record) scheduleAfter(result *store.Result, err error) {
 		r.stored = r.stored || !shared.NeverRan(err)
 		if !done {
 			r.writeAfter(RetryAfter)
-		} else if r.store.IsShared() {
+		} else if isShared(r.store) {
 			r.writeAfter(Heartbeat - time.Duration(time.Now().UnixNano())%heartbeatStep)
 		}
 	case done || errors.Is(err, shared.ErrBusy) && !shared.NeverRan(err):

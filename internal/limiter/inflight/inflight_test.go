@@ -6,25 +6,25 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-type sharedLink struct{ *limitertest.Link }
+type sharedLink struct{ *fleettest.Link }
 
-func (sharedLink) IsShared() bool { return true }
+func (sharedLink) Source() decision.Source { return decision.FromStore }
 
 // inStory runs a test on a key with 5 an hour and two slots.
-func inStory(t *testing.T, test func(s *limitertest.Story, link sharedLink)) {
-	counts := limitertest.Start(t, "redis")
+func inStory(t *testing.T, test func(s *fleettest.Story, link sharedLink)) {
+	counts := fleettest.Start(t, "redis")
 	synctest.Test(t, func(t *testing.T) {
-		rates := append(limitertest.Per(5, limitertest.Hour), algorithms.Window{Limit: 2, Size: store.Concurrent})
-		test(limitertest.NewStory(t, counts, store.Limits{}, rates), sharedLink{&limitertest.Link{Store: counts}})
+		rates := append(fleettest.Per(5, fleettest.Hour), algorithms.Window{Limit: 2, Size: store.Concurrent})
+		test(fleettest.NewStory(t, counts, store.Limits{}, rates), sharedLink{&fleettest.Link{Store: counts}})
 	})
 }
 
-func take(s *limitertest.Story, link sharedLink, cost int64, slot bool) (*store.Op, *store.Result) {
+func take(s *fleettest.Story, link sharedLink, cost int64, slot bool) (*store.Op, *store.Result) {
 	op, result := &store.Op{Key: s.Key, Limits: s.Limits, Cost: cost, Amount: cost, Tracking: Track(link, cost, slot, true)}, new(store.Result)
 	if err := link.Do(op, result); err != nil {
 		s.Fatal(err)
@@ -32,7 +32,7 @@ func take(s *limitertest.Story, link sharedLink, cost int64, slot bool) (*store.
 	return op, result
 }
 
-func judge(s *limitertest.Story, link sharedLink, cost, own int64) decision.Outcome {
+func judge(s *fleettest.Story, link sharedLink, cost, own int64) decision.Outcome {
 	synctest.Wait()
 	op, result := take(s, link, cost, false)
 	pending := PendingIn(result, own)
@@ -40,7 +40,7 @@ func judge(s *limitertest.Story, link sharedLink, cost, own int64) decision.Outc
 }
 
 func TestARecordIsKeptUpUntilItsChargeAndItsSlotAreGone(t *testing.T) {
-	inStory(t, func(s *limitertest.Story, link sharedLink) {
+	inStory(t, func(s *fleettest.Story, link sharedLink) {
 		op, result := take(s, link, 4, true)
 		record := Adopt(link, op, result)
 		time.Sleep(time.Minute)
@@ -67,13 +67,13 @@ func TestARecordIsKeptUpUntilItsChargeAndItsSlotAreGone(t *testing.T) {
 }
 
 func TestAWithdrawalOutlastsAnOutage(t *testing.T) {
-	inStory(t, func(s *limitertest.Story, link sharedLink) {
+	inStory(t, func(s *fleettest.Story, link sharedLink) {
 		op, _ := take(s, link, 1, true)
-		link.Over(limitertest.Down)
+		link.Over(fleettest.Down)
 		Withdraw(link, op)
 		time.Sleep(Life / 2)
 		s.HasSlots(1)
-		link.Over(limitertest.Network{})
+		link.Over(fleettest.Network{})
 		time.Sleep(RetryAfter)
 		s.HasSlots(0)
 	})

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -15,9 +16,11 @@ import (
 type Store interface {
 	store.Store
 
-	// IsShared reports whether the store outlives this node, so that records need a heartbeat.
-	IsShared() bool
+	// Source is FromStore for one that outlives this node, whose records need a heartbeat.
+	Source() decision.Source
 }
+
+func isShared(s Store) bool { return s.Source() == decision.FromStore }
 
 // Track returns what a take does to the key's records. It writes a new one if it has a
 // pending amount or claims a slot, and if it is refused it may read the others.
@@ -67,7 +70,7 @@ func AddSlot(s Store, key store.Key, limits *store.Limits) *Record {
 	r := &Record{store: s, key: key, limits: limits, value: store.InFlight{ID: newID(), Slot: true}, hadSlot: true}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if s.IsShared() {
+	if isShared(s) {
 		r.writeAfter(RetryAfter)
 	} else {
 		r.write()

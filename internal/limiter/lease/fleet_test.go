@@ -7,24 +7,24 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 )
 
-const hour = limitertest.Hour
+const hour = fleettest.Hour
 
 var (
 	bothAlgorithms = []algorithms.Algorithm{algorithms.Log, algorithms.Counter}
-	per            = limitertest.Per
+	per            = fleettest.Per
 )
 
 // member is a node that takes leases, with on_error deny.
 type member struct {
 	*Pool
-	*limitertest.Link
+	*fleettest.Link
 	limits *store.Limits
 }
 
@@ -41,20 +41,20 @@ func (m *member) holds(key store.Key) int64 {
 
 // fleet is three nodes that share one key, on synctest's clock.
 type fleet struct {
-	*limitertest.Story
+	*fleettest.Story
 	a, b, c *member
 }
 
-func inFleet(t *testing.T, s *limitertest.Store, algorithm algorithms.Algorithm, rates []algorithms.Window, test func(f *fleet)) {
+func inFleet(t *testing.T, s *fleettest.Store, algorithm algorithms.Algorithm, rates []algorithms.Window, test func(f *fleet)) {
 	synctest.Test(t, func(t *testing.T) {
-		f := &fleet{Story: limitertest.NewStory(t, s, store.Limits{Algorithm: algorithm, NoBans: true}, rates)}
+		f := &fleet{Story: fleettest.NewStory(t, s, store.Limits{Algorithm: algorithm, NoBans: true}, rates)}
 		join := func(skew time.Duration) *member {
-			clock, link := limitertest.Clock(skew), &limitertest.Link{Store: s}
+			clock, link := fleettest.Clock(skew), &fleettest.Link{Store: s}
 			table := memory.NewTable(clock)
 			remote := backend.NewRemote(link, backend.NewCache(&table.Budget, clock), memory.Store{Table: table, MaxBytes: 1 << 20}, backend.OnErrorDeny)
 			return &member{NewPool(remote, NewBudgets(&table.Budget), clock), link, f.Limits}
 		}
-		f.a, f.b, f.c = join(limitertest.Skews[0]), join(limitertest.Skews[1]), join(limitertest.Skews[2])
+		f.a, f.b, f.c = join(fleettest.Skews[0]), join(fleettest.Skews[1]), join(fleettest.Skews[2])
 		test(f)
 		for _, m := range f.members() {
 			m.Close()

@@ -10,9 +10,9 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
@@ -27,7 +27,7 @@ type leaseStory struct {
 func tellWithLeases(t *testing.T, stores []string, stories map[string]leaseStory) {
 	for _, name := range stores {
 		t.Run(name, func(t *testing.T) {
-			s := limitertest.Start(t, name)
+			s := fleettest.Start(t, name)
 			for title, story := range stories {
 				for _, algorithm := range bothAlgorithms {
 					t.Run(title+"/"+algorithm.String(), func(t *testing.T) { inFleet(t, s, algorithm, story.rates, story.tell) })
@@ -54,7 +54,7 @@ func (f *fleet) comesFrom(t ticket, source decision.Source, remaining int64) {
 	}
 }
 
-var far = limitertest.Far
+var far = fleettest.Far
 
 func TestLeasesInEveryStore(t *testing.T) {
 	t.Parallel()
@@ -157,7 +157,7 @@ func TestLeasesInEveryStore(t *testing.T) {
 }
 
 func TestWhenLeasesAreTaken(t *testing.T) {
-	neverLeases := func(rates []algorithms.Window, network limitertest.Network, pause time.Duration, passes int) leaseStory {
+	neverLeases := func(rates []algorithms.Window, network fleettest.Network, pause time.Duration, passes int) leaseStory {
 		return leaseStory{rates, func(f *fleet) {
 			f.a.Over(network)
 			for range passes {
@@ -168,10 +168,10 @@ func TestWhenLeasesAreTaken(t *testing.T) {
 		}}
 	}
 	tellWithLeases(t, []string{"memory"}, map[string]leaseStory{
-		"not for a quiet key":                 neverLeases(per(1000, hour), limitertest.Network{}, 501*time.Millisecond, 20),
-		"not under a small limit":             neverLeases(per(10, hour), limitertest.Network{}, 0, 10),
+		"not for a quiet key":                 neverLeases(per(1000, hour), fleettest.Network{}, 501*time.Millisecond, 20),
+		"not under a small limit":             neverLeases(per(10, hour), fleettest.Network{}, 0, 10),
 		"not for a life under two trips":      neverLeases(per(1000, 2900), far, 0, 20),
-		"not for a window that is very short": neverLeases(per(1000, 10), limitertest.Network{}, 0, 20),
+		"not for a window that is very short": neverLeases(per(1000, 10), fleettest.Network{}, 0, 20),
 		"not near the limit": {per(1000, 60_000), func(f *fleet) {
 			f.send(f.b, 935)
 			f.passes(f.a, 65, 65)
@@ -208,7 +208,7 @@ func TestWhenLeasesAreTaken(t *testing.T) {
 			}
 		}},
 		"timed from the question, however late the answer": {per(1000, hour), func(f *fleet) {
-			f.a.OverEach(func(op *store.Op) (p limitertest.Network) {
+			f.a.OverEach(func(op *store.Op) (p fleettest.Network) {
 				if op.Kind == store.Lease {
 					p.Back = time.Second
 				}
@@ -225,7 +225,7 @@ func TestWhenLeasesAreTaken(t *testing.T) {
 
 // This is the timeline in docs/leases.md.
 func TestALeaseFromItsFirstRequestToItsExpiry(t *testing.T) {
-	inFleet(t, limitertest.Start(t, "memory"), algorithms.Log, per(1000, 60_000), func(f *fleet) {
+	inFleet(t, fleettest.Start(t, "memory"), algorithms.Log, per(1000, 60_000), func(f *fleet) {
 		var sent int64
 		for _, moment := range []struct{ millis, requests, held, used int64 }{
 			{200, 3, 24, 27}, {1100, 12, 15, 27}, {1150, 12, 20, 32}, {1500, 16, 16, 32}, {2099, 16, 16, 32}, {2100, 16, 0, 16},
@@ -247,7 +247,7 @@ func TestALeaseFromItsFirstRequestToItsExpiry(t *testing.T) {
 }
 
 func TestACountersLeaseEndsWithItsBucket(t *testing.T) {
-	inFleet(t, limitertest.Start(t, "memory"), algorithms.Counter, per(1000, 60_000), func(f *fleet) {
+	inFleet(t, fleettest.Start(t, "memory"), algorithms.Counter, per(1000, 60_000), func(f *fleet) {
 		time.Sleep(59_700 * time.Millisecond)
 		f.getsLease(f.b)
 		time.Sleep(299 * time.Millisecond)
@@ -262,30 +262,30 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 	tellWithLeases(t, []string{"memory"}, map[string]leaseStory{
 		"what is held is still spent, and the rest goes back afterwards": {per(1000, hour), func(f *fleet) {
 			f.getsLease(f.a)
-			f.a.Over(limitertest.Down)
+			f.a.Over(fleettest.Down)
 			f.passes(f.a, 10, 10)
 			time.Sleep(time.Second)
 			if t := f.send(f.a, 1); t.Outcome != decision.Unavailable {
 				f.Errorf("got %+v", t.Decision)
 			}
 			time.Sleep(time.Minute)
-			f.a.Over(limitertest.Network{})
+			f.a.Over(fleettest.Network{})
 			time.Sleep(time.Second)
 			f.HasUsed(13)
 		}},
 		"a call that was never sent forfeits nothing": {per(1000, hour), func(f *fleet) {
 			f.getsLease(f.a)
-			f.a.Over(limitertest.Network{Unsent: shared.Unsent{Cause: shared.ErrBusy}})
+			f.a.Over(fleettest.Network{Unsent: shared.Unsent{Cause: shared.ErrBusy}})
 			f.passes(f.a, 20, 20)
 			time.Sleep(5 * time.Second)
-			f.a.Over(limitertest.Network{})
+			f.a.Over(fleettest.Network{})
 			time.Sleep(2 * time.Second)
 			f.HasUsed(23)
 		}},
 		"after a forfeit, the store decides for a while": {per(1000, hour), func(f *fleet) {
-			f.a.OverEach(func(op *store.Op) (p limitertest.Network) {
+			f.a.OverEach(func(op *store.Op) (p fleettest.Network) {
 				if op.Kind == store.Lease {
-					p.Lost = limitertest.ErrLost
+					p.Lost = fleettest.ErrLost
 				}
 				return p
 			})
@@ -300,11 +300,11 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 		"a renewal that may have run is forfeited, and takes nothing from others": {per(1000, hour), func(f *fleet) {
 			f.getsLease(f.a)
 			f.passes(f.b, 2, 2)
-			f.a.Over(limitertest.Network{Back: time.Millisecond, Lost: limitertest.ErrLost})
+			f.a.Over(fleettest.Network{Back: time.Millisecond, Lost: fleettest.ErrLost})
 			f.passes(f.a, 18, 18)
 			during, withTheLostLease := f.send(f.a, 1), f.Used()
 			time.Sleep(time.Millisecond)
-			f.a.Over(limitertest.Network{})
+			f.a.Over(fleettest.Network{})
 			time.Sleep(2 * time.Second)
 			during.refund()
 			f.HasUsed(withTheLostLease)
@@ -312,7 +312,7 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 		"a request that has waited for a failed lease does not wait again": {per(1000, hour), func(f *fleet) {
 			f.a.remote.OnError = backend.OnErrorLocal
 			f.getsLease(f.a)
-			f.a.Over(limitertest.Network{Back: 250 * time.Millisecond, Lost: limitertest.ErrLost})
+			f.a.Over(fleettest.Network{Back: 250 * time.Millisecond, Lost: fleettest.ErrLost})
 			f.comesFrom(f.passes(f.a, 25, 25), decision.FromFallback, 999)
 			if took := time.Since(f.Began); took != 250*time.Millisecond {
 				f.Errorf("it took %s", took)
@@ -320,7 +320,7 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 		}},
 		"a store that hangs holds up no reload for long": {per(1000, hour), func(f *fleet) {
 			f.getsLease(f.a)
-			f.a.Over(limitertest.Network{There: 30 * time.Second})
+			f.a.Over(fleettest.Network{There: 30 * time.Second})
 			f.a.Close()
 			if took := time.Since(f.Began); took != closeWithin {
 				f.Errorf("it took %s", took)
@@ -330,7 +330,7 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 }
 
 func TestLeasesStayWithinMaxSize(t *testing.T) {
-	inFleet(t, limitertest.Start(t, "memory"), algorithms.Log, per(1000, hour), func(f *fleet) {
+	inFleet(t, fleettest.Start(t, "memory"), algorithms.Log, per(1000, hour), func(f *fleet) {
 		const keys = 3000
 		f.a.remote.Fallback.MaxBytes = 64 << 10
 		for round := range 3 {
@@ -353,7 +353,7 @@ func TestLeasesStayWithinMaxSize(t *testing.T) {
 
 func TestLeasesThatFallDueTogetherDoNotFloodTheStore(t *testing.T) {
 	t.Parallel()
-	inFleet(t, limitertest.Start(t, "memory"), algorithms.Counter, per(1000, hour), func(f *fleet) {
+	inFleet(t, fleettest.Start(t, "memory"), algorithms.Counter, per(1000, hour), func(f *fleet) {
 		f.a.remote.Fallback.MaxBytes = 1 << 30
 		for i := range 4 * maxCalls {
 			copy(f.Key[:], fmt.Sprintf("%4d", i))
@@ -373,7 +373,7 @@ func TestLeasesThatFallDueTogetherDoNotFloodTheStore(t *testing.T) {
 }
 
 func TestSpendingALeaseAllocatesNothing(t *testing.T) {
-	inFleet(t, limitertest.Start(t, "memory"), algorithms.Log, per(1e6, hour), func(f *fleet) {
+	inFleet(t, fleettest.Start(t, "memory"), algorithms.Log, per(1e6, hour), func(f *fleet) {
 		f.getsLease(f.a)
 		if allocations := testing.AllocsPerRun(10, func() { f.send(f.a, 1) }); allocations != 0 {
 			f.Errorf("%v allocations", allocations)
@@ -385,7 +385,7 @@ func TestALeaseEndsWithItsCalendarPeriod(t *testing.T) {
 	for _, name := range []string{"redis", "postgres"} {
 		t.Run(name, func(t *testing.T) {
 			const midnight = 60_000
-			s := limitertest.Start(t, name)
+			s := fleettest.Start(t, name)
 			s.Ahead = 24*time.Hour - midnight*time.Millisecond
 			inFleet(t, s, algorithms.Log, per(1000, calendar.Day), func(f *fleet) {
 				f.SleepUntil(midnight - 100)

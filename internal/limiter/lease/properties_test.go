@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/limitertest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
@@ -88,7 +88,7 @@ func (w *witness) checkNeverOver(f *fleet) {
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
 // unsteady returns a network on which one call in ten is late by up to two lives.
-func unsteady(seed uint64, life time.Duration, faulty bool) func(*store.Op) limitertest.Network {
+func unsteady(seed uint64, life time.Duration, faulty bool) func(*store.Op) fleettest.Network {
 	var mu sync.Mutex
 	random := rand.New(rand.NewPCG(seed, 0))
 	delay := func() time.Duration {
@@ -97,12 +97,12 @@ func unsteady(seed uint64, life time.Duration, faulty bool) func(*store.Op) limi
 		}
 		return time.Duration(random.Int64N(int64(life / 20)))
 	}
-	return func(*store.Op) limitertest.Network {
+	return func(*store.Op) fleettest.Network {
 		mu.Lock()
 		defer mu.Unlock()
-		p := limitertest.Network{There: delay(), Back: delay()}
+		p := fleettest.Network{There: delay(), Back: delay()}
 		if faulty && random.IntN(60) == 0 {
-			p.Lost = limitertest.ErrLost
+			p.Lost = fleettest.ErrLost
 		} else if faulty && random.IntN(60) == 0 {
 			p.Unsent = shared.ErrDown
 		}
@@ -128,7 +128,7 @@ func randomTraffic(f *fleet, w *witness, seed uint64, faulty bool) {
 					requests.Go(func() { w.request(f, m, cost, refundAfter) })
 				}
 				if faulty && m == f.c && time.Since(f.Began) > window && m.holds(f.Key) > 0 {
-					m.Over(limitertest.Network{Unsent: limitertest.ErrLost})
+					m.Over(fleettest.Network{Unsent: fleettest.ErrLost})
 					return
 				}
 				time.Sleep(pick(random, 0, 0, life/2, 3*life, window/4))
@@ -143,7 +143,7 @@ func TestLeasesNeverPassTheLimit(t *testing.T) {
 	for name, seeds := range map[string]uint64{"memory": 24, "redis": 2, "postgres": 2} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s := limitertest.Start(t, name)
+			s := fleettest.Start(t, name)
 			var leased, refused int
 			for seed := range seeds {
 				for _, algorithm := range bothAlgorithms {
@@ -174,7 +174,7 @@ func TestLeasesNeverPassTheLimit(t *testing.T) {
 
 func TestLeasesAdmitNearlyWhatExactCountingDoes(t *testing.T) {
 	t.Parallel()
-	s := limitertest.Start(t, "memory")
+	s := fleettest.Start(t, "memory")
 	for _, algorithm := range bothAlgorithms {
 		for _, percent := range []time.Duration{50, 100, 110, 200} {
 			t.Run(fmt.Sprintf("%s/%d percent of the limit", algorithm, percent), func(t *testing.T) {
@@ -190,7 +190,7 @@ func TestLeasesAdmitNearlyWhatExactCountingDoes(t *testing.T) {
 
 func compareWithExact(f *fleet, pause, lasting time.Duration) {
 	for _, m := range f.members() {
-		m.Over(limitertest.Network{There: time.Millisecond / 2, Back: time.Millisecond / 2})
+		m.Over(fleettest.Network{There: time.Millisecond / 2, Back: time.Millisecond / 2})
 	}
 	exact := memory.Store{Table: memory.NewTable(f.a.clock), MaxBytes: 1 << 20}
 	random, w, exactly := rand.New(rand.NewPCG(1, 2)), new(witness), 0

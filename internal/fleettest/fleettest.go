@@ -1,6 +1,6 @@
-// Package limitertest lends real stores to nodes on testing/synctest's clock, over a
+// Package fleettest lends real stores to nodes on testing/synctest's clock, over a
 // network that a test controls.
-package limitertest
+package fleettest
 
 import (
 	"errors"
