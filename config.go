@@ -144,7 +144,7 @@ type Handler struct {
 	RepeatBans []Duration `json:"repeat_bans,omitempty"`
 
 	// How long a request that does not fit may wait for room, up to 5m. A key's requests
-	// wait in order, and are charged when they are admitted. One whose turn cannot come
+	// wait in order, and are charged when they are admitted. One that cannot pass
 	// in time is refused at once. Default: none waits.
 	MaxWait Duration `json:"max_wait,omitempty"`
 

@@ -48,6 +48,9 @@ func digests(n int) []store.Key {
 func taker(s *memory.Store, limits *store.Limits) func(store.Key) bool {
 	op, result := &store.Op{Limits: limits, Cost: 1, Amount: 1}, new(store.Result)
 	return func(k store.Key) bool {
+		if status, usual := s.TakeUsual(k, limits, 1, 1); usual {
+			return status.Wait == 0
+		}
 		op.Key = k
 		_ = s.Do(op, result) // memory never fails
 		return result.OK
@@ -62,9 +65,37 @@ func memorySuite(s *session) {
 	memoryDecisions(s)
 	memoryGrowth(s)
 	memoryBytes()
+	memorySlots()
 	heading("The longest decision with a million keys, while sweeping", "Phase", "Collector", "ms", "Worst round")
 	memoryStalls("off", -1)
 	memoryStalls("on", 100)
+}
+
+// memorySlots frees a key's oldest slot and takes another, while it holds few or many.
+func memorySlots() {
+	const each = 200_000
+	held, limits := []int{10, 10_000}, store.Limits{}.WithRates([]algorithms.Window{{Limit: algorithms.MaxLimit, Size: store.Concurrent}})
+	nanos := make([]series, len(held))
+	interleave(len(held), func(i int) {
+		s, result := newMemory(clock.Monotonic, 1<<30), new(store.Result)
+		set := func(id int, slot bool) {
+			tracking := &store.Tracking{InFlight: store.InFlight{ID: uint64(id + 1), Slot: slot}, Claim: slot, Life: hour}
+			_ = s.Do(&store.Op{Limits: limits, Cost: 1, Tracking: tracking}, result) // memory never fails
+		}
+		for id := range held[i] {
+			set(id, true)
+		}
+		began := time.Now()
+		for id := range each {
+			set(id, false)
+			set(id+held[i], true)
+		}
+		nanos[i] = append(nanos[i], float64(time.Since(began))/each)
+	})
+	heading("Taking and freeing a slot", "Slots held", "ns", "÷ the first")
+	for i := range held {
+		row(strconv.Itoa(held[i]), nanos[i].spread(0), nanos[i].over(nanos[0]).spread(2))
+	}
 }
 
 // limiter makes a fresh store, and then a deciding function for each thread.

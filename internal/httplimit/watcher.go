@@ -79,7 +79,7 @@ func (w *watcher) FlushError() error {
 }
 
 // Hijack counts as a response, since a handler that takes the connection may keep it
-// for hours, and its charge must not stay open for that long.
+// for hours, and its charge must not stay pending for that long.
 func (w *watcher) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	w.headersLeaving(http.StatusSwitchingProtocols)
 	return http.NewResponseController(w.ResponseWriter).Hijack()
