@@ -4,7 +4,7 @@ package clock
 import "time"
 
 var (
-	started = time.Now()
+	started      = time.Now()
 	startedNanos = started.UnixNano()
 )
 

@@ -60,4 +60,6 @@ func (op *Op) ClaimsSlot() bool { return op.Tracking != nil && op.Tracking.Claim
 func (op *Op) CountsSlots() bool { return op.Tracking != nil && op.Limits.HasSlots }
 
 // LacksSlot reports whether op claimed a slot and found none free.
-func (r *Result) LacksSlot(op *Op) bool { return op.ClaimsSlot() && !r.OK && r.Running >= op.Limits.Slots }
+func (r *Result) LacksSlot(op *Op) bool {
+	return op.ClaimsSlot() && !r.OK && r.Running >= op.Limits.Slots
+}
