@@ -15,12 +15,11 @@ const redactedValue = "REDACTED"
 // keyer finds the keys of logged requests, and knows why when it finds none.
 type keyer struct {
 	template *key.Template
-	strict   *key.Template // the same, but it tells when a key is missing
 	parts    []keyPart
 
-	// For a client that is logged as a host name: strict with the name in the
+	// For a client that is logged as a host name: the template with the name in the
 	// place of each address, and the name alone.
-	strictByName, name *key.Template
+	byName, name *key.Template
 
 	headers, fields []string // what the log must be read for
 
@@ -32,7 +31,7 @@ type keyer struct {
 type keyPart struct {
 	placeholder key.Placeholder
 	header      string        // that holds the value, if one does
-	alone       *key.Template // strict
+	alone       *key.Template // of this placeholder only
 	seen        bool
 	wasRedacted bool
 }
@@ -42,19 +41,9 @@ func newKeyer(text string, options key.Options) (*keyer, error) {
 	if err != nil {
 		return nil, err
 	}
-	k := &keyer{template: template}
-	options.OnMissing = key.MissingReject
-	if k.strict, err = key.Parse(text, options); err != nil {
-		return nil, err
-	}
-	if err := k.parseNameTemplates(options); err != nil {
-		return nil, err
-	}
+	k := &keyer{template: template, name: derivedTemplate(namePlaceholder.String(), key.Options{Show: true}), byName: withNames(template)}
 	for _, p := range template.Placeholders() {
-		part := keyPart{placeholder: p, header: headerOf(p)}
-		if part.alone, err = key.Parse(p.String(), options); err != nil {
-			return nil, err
-		}
+		part := keyPart{placeholder: p, header: headerOf(p), alone: derivedTemplate(p.String(), options)}
 		switch field, isVar := strings.CutPrefix(string(p), varsPrefix); {
 		case part.header != "":
 			k.headers = append(k.headers, part.header)
@@ -70,16 +59,17 @@ func newKeyer(text string, options key.Options) (*keyer, error) {
 	return k, nil
 }
 
-// parseNameTemplates shows a name wherever an address would be shown.
-func (k *keyer) parseNameTemplates(options key.Options) (err error) {
-	name := namePlaceholder.String()
-	text := strings.NewReplacer(key.ClientIP.String(), name, key.RemoteHost.String(), name).Replace(k.template.String())
-	options.Show = options.Show || !k.template.HasText()
-	if k.strictByName, err = key.Parse(text, options); err != nil {
-		return err
-	}
-	k.name, err = key.Parse(name, key.Options{Show: true})
-	return err
+func derivedTemplate(text string, options key.Options) *key.Template {
+	template, _ := key.Parse(text, options) // its placeholders are known to be good
+	return template
+}
+
+// withNames reads a host name in the place of each address, and shows it wherever an address would be shown.
+func withNames(template *key.Template) *key.Template {
+	name, options := namePlaceholder.String(), template.Options
+	text := strings.NewReplacer(key.ClientIP.String(), name, key.RemoteHost.String(), name).Replace(template.String())
+	options.Show = options.Show || !template.HasText()
+	return derivedTemplate(text, options)
 }
 
 func headerOf(p key.Placeholder) string {
@@ -110,28 +100,28 @@ func (k *keyer) keyOf(r *request) (key.Key, bool) {
 			return key.Key{}, false
 		}
 	}
-	strict, named := k.strict, r.entry.ClientName != ""
+	template, named := k.template, r.entry.ClientName != ""
 	if named {
-		strict = k.strictByName
+		template = k.byName
 		k.named++
 	}
-	if found, outcome := strict.Of(&r.Request); outcome == key.Counted {
+	counted, outcome := template.Of(&r.Request)
+	if outcome == key.Counted {
 		k.found++
-		return found, true
+		return counted, true
 	}
 
 	k.missing++
 	for i := range k.parts {
 		if part := &k.parts[i]; k.found == 0 && !part.seen {
-			_, outcome := part.alone.Of(&r.Request)
-			part.seen = outcome == key.Counted || named && part.placeholder.IsAddress()
+			_, alone := part.alone.Of(&r.Request)
+			part.seen = alone == key.Counted || named && part.placeholder.IsAddress()
 		}
 	}
-	fallback, outcome := k.template.Of(&r.Request)
 	if named && outcome == key.StoodIn && k.template.OnMissing != key.MissingShared {
-		fallback, _ = k.name.Of(&r.Request)
+		counted, _ = k.name.Of(&r.Request)
 	}
-	return fallback, outcome == key.Counted || outcome == key.StoodIn
+	return counted, outcome == key.StoodIn
 }
 
 // usedClient reports whether the client's address went into any key.
