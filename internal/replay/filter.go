@@ -9,6 +9,8 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 )
 
 // filter is one of Caddy's own matchers, under the name of its flag.
@@ -24,25 +26,21 @@ type filters struct {
 	sawHost bool
 }
 
-func newFilters(hosts, paths, methods []string) (*filters, error) {
+func newFilters(c *setting.Checker, hosts, paths, methods []string) *filters {
 	f := &filters{}
 	if len(hosts) > 0 {
 		for _, host := range hosts {
 			if _, _, err := net.SplitHostPort(host); err == nil {
-				return nil, fmt.Errorf("--host: %q would match nothing; write the name alone, without a scheme or a port", host)
+				c.Failf("--host", "%q would match nothing; write the name alone, without a scheme or a port", host)
 			}
 		}
 		matcher := caddyhttp.MatchHost(hosts)
-		if err := matcher.Provision(caddy.Context{}); err != nil {
-			return nil, fmt.Errorf("--host: %w", err)
-		}
+		c.Check("--host", matcher.Provision(caddy.Context{}))
 		f.all = append(f.all, filter{flag: "--host", matcher: matcher})
 	}
 	if len(paths) > 0 {
 		matcher := caddyhttp.MatchPath(paths)
-		if err := matcher.Provision(caddy.Context{}); err != nil {
-			return nil, fmt.Errorf("--path: %w", err)
-		}
+		c.Check("--path", matcher.Provision(caddy.Context{}))
 		f.all = append(f.all, filter{flag: "--path", matcher: matcher})
 	}
 	if len(methods) > 0 {
@@ -52,7 +50,7 @@ func newFilters(hosts, paths, methods []string) (*filters, error) {
 		}
 		f.all = append(f.all, filter{flag: "--method", matcher: matcher})
 	}
-	return f, nil
+	return f
 }
 
 func (f *filters) match(r *http.Request) bool {

@@ -1,8 +1,9 @@
 package replay
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/replay/accesslog"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -55,113 +57,87 @@ func (f *flags) register(set *pflag.FlagSet) {
 }
 
 func (f *flags) newReplay() (*replay, error) {
-	keys, err := f.newKeyer()
-	if err != nil {
-		return nil, err
-	}
-	filters, err := newFilters(f.hosts, f.paths, f.methods)
-	if err != nil {
-		return nil, err
-	}
-	proxies, err := newProxies(f.trustedProxies)
-	if err != nil {
-		return nil, err
-	}
-	trials, err := f.newTrials()
-	if err != nil {
-		return nil, err
+	var c setting.Checker
+	r := &replay{
+		keyer:    f.newKeyer(&c),
+		filters:  newFilters(&c, f.hosts, f.paths, f.methods),
+		proxies:  newProxies(&c, f.trustedProxies),
+		trials:   f.newTrials(&c),
+		byDigest: map[store.Key]*client{},
 	}
 	horizon, err := rate.ParseDuration(f.horizon)
-	if err != nil {
-		return nil, fmt.Errorf("--horizon: %w", err)
+	c.Check("--horizon", err)
+	unit := f.durationUnit(&c)
+	if c.Err != nil {
+		return nil, c.Err
 	}
-	unit, err := f.durationUnit()
-	if err != nil {
-		return nil, err
+	needsURL := len(r.filters.all) > 0 || slices.ContainsFunc(r.keyer.template.Placeholders(), func(p key.Placeholder) bool { return p != key.ClientIP })
+	r.request = newRequest(accesslog.Options{Headers: r.keyer.headers, Fields: r.keyer.fields, TimeLayout: f.timeFormat, DurationUnit: unit}, needsURL)
+	r.sorter = sorter{horizon: horizon, capacity: maxWaiting, emit: r.decide}
+	if len(r.trials) == 0 {
+		r.profile = newProfile()
 	}
-	options := accesslog.Options{Headers: keys.headers, Fields: keys.fields, TimeLayout: f.timeFormat, DurationUnit: unit}
-	return newReplay(options, filters, proxies, keys, horizon, trials), nil
+	return r, nil
 }
 
-func (f *flags) newKeyer() (*keyer, error) {
+func (f *flags) newKeyer(c *setting.Checker) *keyer {
 	onMissing, err := key.ParseMissing(f.onMissingKey)
-	switch {
-	case err != nil:
-		return nil, fmt.Errorf("--on-missing-key: %w", err)
-	case f.ipv4Prefix < 0 || f.ipv4Prefix > 32:
-		return nil, fmt.Errorf("--ipv4-prefix: %d is not from 0 to 32", f.ipv4Prefix)
-	case f.ipv6Prefix < 0 || f.ipv6Prefix > 128:
-		return nil, fmt.Errorf("--ipv6-prefix: %d is not from 0 to 128", f.ipv6Prefix)
+	c.Check("--on-missing-key", err)
+	if f.ipv4Prefix < 0 || f.ipv4Prefix > 32 {
+		c.Failf("--ipv4-prefix", "%d is not from 0 to 32", f.ipv4Prefix)
+	}
+	if f.ipv6Prefix < 0 || f.ipv6Prefix > 128 {
+		c.Failf("--ipv6-prefix", "%d is not from 0 to 128", f.ipv6Prefix)
 	}
 	keys, err := newKeyer(f.key, key.Options{IPv4Prefix: f.ipv4Prefix, IPv6Prefix: f.ipv6Prefix, OnMissing: onMissing, Show: f.showKeys})
-	if err != nil {
-		return nil, fmt.Errorf("--key: %w", err)
-	}
-	return keys, nil
+	c.Check("--key", err)
+	return keys
 }
 
-func (f *flags) newTrials() ([]*trial, error) {
-	chosen, err := f.algorithms()
-	if err != nil {
-		return nil, err
-	}
+func (f *flags) newTrials(c *setting.Checker) (trials []*trial) {
+	chosen := f.algorithms(c)
 	periods, err := calendar.Of(f.timezone)
-	if err != nil {
-		return nil, fmt.Errorf("--timezone: %w", err)
-	}
-	var trials []*trial
+	c.Check("--timezone", err)
 	for _, text := range f.rates {
-		windows, err := parseWindows(text, chosen)
-		if err != nil {
-			return nil, fmt.Errorf("--rate: %w", err)
+		windows, err := rate.ParseList(text)
+		c.Check("--rate", err)
+		if err == nil && windows[len(windows)-1].Size == store.Concurrent {
+			c.Failf("--rate", "%q cannot be replayed; give windows only, as in 100/1m", rate.Format(windows[len(windows)-1]))
+		}
+		for _, algorithm := range chosen {
+			c.Check("--rate", rate.CheckAlgorithm(algorithm, windows))
 		}
 		trials = append(trials, newTrial(windows, periods, chosen))
 	}
-	return trials, nil
+	return trials
 }
 
-func (f *flags) algorithms() ([]algorithms.Algorithm, error) {
-	switch {
-	case f.algorithm == "":
-		return []algorithms.Algorithm{algorithms.Log}, nil
-	case len(f.rates) == 0:
-		return nil, errors.New("--algorithm needs a candidate to run; add one, as in --rate 100/1m")
-	case strings.EqualFold(f.algorithm, "both"):
-		return []algorithms.Algorithm{algorithms.Log, algorithms.Counter}, nil
+func (f *flags) algorithms(c *setting.Checker) []algorithms.Algorithm {
+	if f.algorithm != "" && len(f.rates) == 0 && c.Err == nil {
+		c.Err = errors.New("--algorithm needs a candidate to run; add one, as in --rate 100/1m")
 	}
-	algorithm, err := rate.ParseAlgorithm(f.algorithm)
+	if strings.EqualFold(f.algorithm, "both") {
+		return []algorithms.Algorithm{algorithms.Log, algorithms.Counter}
+	}
+	algorithm, err := rate.ParseAlgorithm(cmp.Or(f.algorithm, "log"))
 	if err != nil {
-		return nil, fmt.Errorf("--algorithm: %q is unknown; use log, counter or both", f.algorithm)
+		c.Failf("--algorithm", "%q is unknown; use log, counter or both", f.algorithm)
 	}
-	return []algorithms.Algorithm{algorithm}, nil
+	return []algorithms.Algorithm{algorithm}
 }
 
-func parseWindows(text string, chosen []algorithms.Algorithm) ([]algorithms.Window, error) {
-	windows, err := rate.ParseList(text)
-	if err != nil {
-		return nil, err
-	}
-	if last := windows[len(windows)-1]; last.Size == store.Concurrent {
-		return nil, fmt.Errorf("%q cannot be replayed; give windows only, as in 100/1m", rate.Format(last))
-	}
-	for _, algorithm := range chosen {
-		if err := rate.CheckAlgorithm(algorithm, windows); err != nil {
-			return nil, err
-		}
-	}
-	return windows, nil
-}
-
-func (f *flags) durationUnit() (time.Duration, error) {
+// durationUnit returns 0 if the unit is to be inferred.
+func (f *flags) durationUnit(c *setting.Checker) time.Duration {
 	switch strings.ToLower(f.durationFormat) {
 	case "", "string":
-		return 0, nil
+		return 0
 	case "s", "second", "seconds":
-		return time.Second, nil
+		return time.Second
 	case "ms", "milli", "millis":
-		return time.Millisecond, nil
+		return time.Millisecond
 	case "ns", "nano", "nanos":
-		return time.Nanosecond, nil
+		return time.Nanosecond
 	}
-	return 0, fmt.Errorf("--duration-format: %q is unknown; use s, ms or ns", f.durationFormat)
+	c.Failf("--duration-format", "%q is unknown; use s, ms or ns", f.durationFormat)
+	return 0
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/replay/accesslog"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 )
 
 // proxies finds the client behind a proxy as Caddy's trusted_proxies does, and
@@ -24,16 +25,16 @@ type proxies struct {
 	doubted map[netip.Addr]int64
 }
 
-func newProxies(values []string) (*proxies, error) {
+func newProxies(c *setting.Checker, values []string) *proxies {
 	p := &proxies{doubted: map[netip.Addr]int64{}}
 	for _, word := range strings.Fields(strings.Join(values, " ")) {
 		ranges := key.ParseRanges(word)
 		if len(ranges) == 0 {
-			return nil, fmt.Errorf("--trusted-proxies: %q is not an address, a range such as 10.0.0.0/8, or private_ranges", word)
+			c.Failf("--trusted-proxies", "%q is not an address, a range such as 10.0.0.0/8, or private_ranges", word)
 		}
 		p.trusted = append(p.trusted, ranges...)
 	}
-	return p, nil
+	return p
 }
 
 // clientOf returns the zero address if the entry has none.

@@ -2,7 +2,6 @@ package replay
 
 import (
 	"io"
-	"slices"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
@@ -20,7 +19,6 @@ type client struct {
 // replay leads each entry through the filters, the proxies, the keyer and the
 // sorter, and then to the trials or, if there are none, to the profile.
 type replay struct {
-	options accesslog.Options
 	request *request
 	filters *filters
 	proxies *proxies
@@ -31,27 +29,13 @@ type replay struct {
 
 	byDigest map[store.Key]*client
 	clients  []*client // those with a request that was replayed
-	first    int64     // the time of the first such request
 
 	wholeSeconds bool
 	report       report
 }
 
-func newReplay(options accesslog.Options, filters *filters, proxies *proxies, keyer *keyer, horizon int64, trials []*trial) *replay {
-	needsURL := len(filters.all) > 0 || slices.ContainsFunc(keyer.template.Placeholders(), func(p key.Placeholder) bool { return p != key.ClientIP })
-	r := &replay{
-		options: options, request: newRequest(options, needsURL), filters: filters, proxies: proxies, keyer: keyer, trials: trials,
-		byDigest: map[store.Key]*client{},
-	}
-	r.sorter = sorter{horizon: horizon, capacity: maxWaiting, emit: r.decide}
-	if len(trials) == 0 {
-		r.profile = newProfile()
-	}
-	return r
-}
-
 func (r *replay) run(sources []accesslog.Source, progress io.Writer) (*report, error) {
-	summary, err := accesslog.Read(sources, r.options, progress, r.visit)
+	summary, err := accesslog.Read(sources, r.request.options, progress, r.visit)
 	if err != nil {
 		return nil, err
 	}
@@ -94,7 +78,7 @@ func (r *replay) visit(entry *accesslog.Entry) {
 func (r *replay) decide(a arrival) {
 	r.report.Requests++
 	if r.report.Requests == 1 {
-		r.first = a.at
+		r.report.From = timeOf(a.at)
 	}
 	a.client.requests++
 	if a.client.requests == 1 {
@@ -112,7 +96,7 @@ func (r *replay) decide(a arrival) {
 func (r *replay) finish(summary accesslog.Summary, omissions []accesslog.Omission) *report {
 	report := &r.report
 	report.Keys = int64(len(r.clients))
-	report.From, report.To = timeOf(r.first), timeOf(r.sorter.emitted)
+	report.To = timeOf(r.sorter.emitted)
 	report.MissingKey, report.RedactedKey = r.keyer.missing, r.keyer.redacted
 	report.Skips = summary.Skips
 	for _, skip := range summary.Skips {
