@@ -2,7 +2,6 @@
 package admin
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -13,9 +12,9 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/dustin/go-humanize/english"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
@@ -43,21 +42,21 @@ func failf(status int, format string, args ...any) error {
 	return caddy.APIError{HTTPStatus: status, Err: fmt.Errorf(format, args...)}
 }
 
-// route is what can be asked of one zone.
-type route struct {
-	method string
-	serve  func(http.ResponseWriter, *http.Request, *zone.Zone) error
-}
+// zoneHandler serves a request about one zone.
+type zoneHandler func(http.ResponseWriter, *http.Request, *zone.Zone) error
 
-var zoneRoutes = map[string]route{
+var zoneRoutes = map[string]struct {
+	method string
+	serve  zoneHandler
+}{
 	"top":     {http.MethodGet, top},
 	"bans":    {http.MethodGet, scanning(bans)},
 	"grants":  {http.MethodGet, scanning(grants)},
-	"inspect": {http.MethodPost, answering(inspect)},
-	"reset":   {http.MethodPost, answering(reset)},
-	"ban":     {http.MethodPost, answering(ban)},
-	"grant":   {http.MethodPost, answering(grant)},
-	"revoke":  {http.MethodPost, answering(revoke)},
+	"inspect": {http.MethodPost, withKey(inspect)},
+	"reset":   {http.MethodPost, withKey(reset)},
+	"ban":     {http.MethodPost, withKey(ban)},
+	"grant":   {http.MethodPost, withKey(grant)},
+	"revoke":  {http.MethodPost, withKey(revoke)},
 }
 
 func serve(w http.ResponseWriter, r *http.Request, zones Zones) error {
@@ -89,17 +88,6 @@ func wrongMethod(w http.ResponseWriter, method string) error {
 	return failf(http.StatusMethodNotAllowed, "this route takes %s", method)
 }
 
-// answering serves the reply of handle.
-func answering[Reply any](handle func(*zone.Zone, *http.Request) (Reply, error)) func(http.ResponseWriter, *http.Request, *zone.Zone) error {
-	return func(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
-		reply, err := handle(z, r)
-		if err != nil {
-			return err
-		}
-		return writeJSON(w, reply)
-	}
-}
-
 func writeJSON[Reply any](w http.ResponseWriter, reply Reply) error {
 	w.Header().Set("Content-Type", "application/json")
 	return json.NewEncoder(w).Encode(reply)
@@ -115,23 +103,24 @@ func list(zones Zones) []ZoneInfo {
 		z := zones.Zone(name)
 		stats := z.MemoryStats()
 		info := ZoneInfo{
-			Name: name, Algorithm: z.Algorithm.String(), Key: z.Key.String(), Rates: rates(z.Limits()), Plans: map[string][]Rate{},
-			RateFrom: rateFrom(z), Timezone: timezone(z), Mode: z.ModeText(), Store: z.Store, StoreUp: z.StoreUp(), Keys: stats.Keys, Bytes: stats.Bytes,
+			Name: name, Algorithm: z.Algorithm.String(), Key: z.Key.String(), Rates: rates(z.Rates), Plans: map[string][]Rate{},
+			RateFrom: rateFrom(z), Mode: z.ModeText(), Store: z.Store, StoreUp: z.StoreUp(), Keys: stats.Keys, Bytes: stats.Bytes,
 		}
 		info.Decided, info.Refused = z.Reporter.Decisions()
-		for value := range z.Plans {
-			limits, _ := z.PlanLimits(value)
-			info.Plans[value] = rates(limits)
+		for value, windows := range z.Plans {
+			info.Plans[value] = rates(windows)
+		}
+		if z.Calendar != nil {
+			info.Timezone = z.Calendar.String()
 		}
 		infos = append(infos, info)
 	}
 	return infos
 }
 
-func rates(limits *store.Limits) []Rate {
+func rates(windows []algorithms.Window) []Rate {
 	list := []Rate{}
-	for i := range cmp.Or(limits, &store.Limits{}).Rates() {
-		w := limits.Rate(i)
+	for _, w := range windows {
 		list = append(list, Rate{Limit: w.Limit, Window: rate.FormatSize(w.Size)})
 	}
 	return list
@@ -144,11 +133,4 @@ func rateFrom(z *zone.Zone) string {
 		return ""
 	}
 	return z.RateFrom.String()
-}
-
-func timezone(z *zone.Zone) string {
-	if z.Calendar == nil {
-		return ""
-	}
-	return z.Calendar.String()
 }

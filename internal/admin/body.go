@@ -36,17 +36,31 @@ func (GrantRequest) others() string {
 	return `, with "rates": ["5000/1m"] or "unlimited": true, "for": "48h", and optionally "reason"`
 }
 
-// read returns the request's body and the key in it. Its errors quote nothing from
-// there, since Caddy logs them and the key may be a secret.
-func read[Body body](z *zone.Zone, r *http.Request) (b Body, k key.Key, err error) {
-	text, err := io.ReadAll(r.Body)
-	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-		return b, k, failf(http.StatusRequestEntityTooLarge, "the body is over %d bytes", maxBody)
+// withKey gives handle the request's body and the key in it, and serves its reply. The errors
+// quote nothing from the body, since Caddy logs them and the key may be a secret.
+func withKey[Body body, Reply any](handle func(*zone.Zone, key.Key, Body) (Reply, error)) zoneHandler {
+	return func(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
+		var b Body
+		text, err := io.ReadAll(r.Body)
+		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+			return failf(http.StatusRequestEntityTooLarge, "the body is over %d bytes", maxBody)
+		}
+		if err != nil || !json.Valid(text) || caddy.StrictUnmarshalJSON(text, &b) != nil {
+			return failf(http.StatusBadRequest, "the body must be JSON: %s%s", keyForms, b.others())
+		}
+		k, err := keyIn(b, z.Key)
+		if err != nil {
+			return failf(http.StatusBadRequest, "%w", err)
+		}
+		reply, err := handle(z, k, b)
+		if err != nil {
+			return err
+		}
+		return writeJSON(w, reply)
 	}
-	if err != nil || !json.Valid(text) || caddy.StrictUnmarshalJSON(text, &b) != nil {
-		return b, k, failf(http.StatusBadRequest, "the body must be JSON: %s%s", keyForms, b.others())
-	}
+}
 
+func keyIn(b body, template *key.Template) (key.Key, error) {
 	s := b.selector()
 	if s.Key == nil {
 		for _, value := range s.KeyBase64 {
@@ -56,18 +70,13 @@ func read[Body body](z *zone.Zone, r *http.Request) (b Body, k key.Key, err erro
 	}
 	switch {
 	case s.KeyBase64 != nil:
-		err = errors.New(`give "key" or "key_base64", and not both`)
+		return key.Key{}, errors.New(`give "key" or "key_base64", and not both`)
 	case len(s.Key) > 0 && !slices.Contains(s.Key, "") && s.IP+s.Fingerprint == "":
-		k, err = z.Key.FromValues(s.Key)
+		return template.FromValues(s.Key)
 	case s.IP != "" && s.Key == nil && s.Fingerprint == "":
-		k, err = z.Key.FromAddress(s.IP)
+		return template.FromAddress(s.IP)
 	case s.Fingerprint != "" && s.Key == nil && s.IP == "":
-		k, err = key.FromFingerprint(s.Fingerprint)
-	default:
-		err = errors.New("give exactly one of " + keyForms + b.others())
+		return key.FromFingerprint(s.Fingerprint)
 	}
-	if err != nil {
-		return b, k, failf(http.StatusBadRequest, "%w", err)
-	}
-	return b, k, nil
+	return key.Key{}, errors.New("give exactly one of " + keyForms + b.others())
 }

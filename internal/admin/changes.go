@@ -21,11 +21,7 @@ func changeOf(z *zone.Zone, k key.Key) Change {
 	return Change{Zone: z.Name, Identity: identity(k), Shared: z.IsShared(), Observing: z.Observe}
 }
 
-func reset(z *zone.Zone, r *http.Request) (ResetResult, error) {
-	_, k, err := read[InspectRequest](z, r)
-	if err != nil {
-		return ResetResult{}, err
-	}
+func reset(z *zone.Zone, k key.Key, _ InspectRequest) (ResetResult, error) {
 	wasEmpty := isEmpty(z, k)
 	if err := z.Limiter.Reset(k.Digest, z.Limits()); err != nil {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key was reset on this node only, not in %s, and any operator's ban stands: %w", z.Store, err)
@@ -49,11 +45,7 @@ func isEmpty(z *zone.Zone, k key.Key) bool {
 	return err == nil && !standing.Banned()
 }
 
-func ban(z *zone.Zone, r *http.Request) (BanResult, error) {
-	asked, k, err := read[BanRequest](z, r)
-	if err != nil {
-		return BanResult{}, err
-	}
+func ban(z *zone.Zone, k key.Key, asked BanRequest) (BanResult, error) {
 	lasting, err := asked.check(z, k)
 	if err != nil {
 		return BanResult{}, err
@@ -66,11 +58,7 @@ func ban(z *zone.Zone, r *http.Request) (BanResult, error) {
 	return BanResult{changeOf(z, k), Term{headers.Seconds(lasting), asked.Reason}}, nil
 }
 
-func grant(z *zone.Zone, r *http.Request) (GrantResult, error) {
-	asked, k, err := read[GrantRequest](z, r)
-	if err != nil {
-		return GrantResult{}, err
-	}
+func grant(z *zone.Zone, k key.Key, asked GrantRequest) (GrantResult, error) {
 	rates, err := asked.rates(z)
 	if err != nil {
 		return GrantResult{}, err
@@ -87,11 +75,7 @@ func grant(z *zone.Zone, r *http.Request) (GrantResult, error) {
 	return GrantResult{changeOf(z, k), Granted{Term{headers.Seconds(lasting), asked.Reason}, rate.FormatAll(rates), asked.Unlimited}}, nil
 }
 
-func revoke(z *zone.Zone, r *http.Request) (RevokeResult, error) {
-	_, k, err := read[Selector](z, r)
-	if err != nil {
-		return RevokeResult{}, err
-	}
+func revoke(z *zone.Zone, k key.Key, _ Selector) (RevokeResult, error) {
 	revoked, err := z.Limiter.Overrides.Revoke(k.Digest)
 	if err != nil {
 		return RevokeResult{}, notTaken(z, err)

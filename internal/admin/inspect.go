@@ -1,29 +1,25 @@
 package admin
 
 import (
-	"net/http"
 	"slices"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
-func inspect(z *zone.Zone, r *http.Request) (Usage, error) {
-	asked, k, err := read[InspectRequest](z, r)
-	if err != nil {
-		return Usage{}, err
-	}
+func inspect(z *zone.Zone, k key.Key, asked InspectRequest) (Usage, error) {
 	usage := Usage{Zone: z.Name, Identity: identity(k), RateFrom: rateFrom(z), Windows: []WindowUsage{}}
 	request := limiter.Request{Key: k.Digest, Limits: z.Limits()}
 	if asked.Plan == "" && z.PlanBy.IsAddress() && k.Address().IsValid() {
 		asked.Plan = k.Address().Addr().String()
 	}
-	if limits, listed := z.PlanLimits(asked.Plan); listed && limits == nil {
+	if plan, listed := z.ListedPlan(asked.Plan); listed && plan == nil {
 		usage.Plan, request.Unlimited = asked.Plan, true
 	} else if listed {
-		usage.Plan, request.Limits = asked.Plan, limits
+		usage.Plan, request.Limits = asked.Plan, plan.Limits
 	}
 
 	surveyed, err := z.Limiter.Survey(k.Digest, z.Limits())
@@ -36,9 +32,9 @@ func inspect(z *zone.Zone, r *http.Request) (Usage, error) {
 		return Usage{}, storeFailed(z, err)
 	}
 
-	for i, rate := range rates(found.Limits) {
-		s := found.Status(i)
-		usage.Windows = append(usage.Windows, WindowUsage{&rate.Limit, rate.Window, s.Used, &s.Remaining, new(headers.Seconds(s.Reset))})
+	for i := range found.Rates() {
+		w, s := found.Limits.Rate(i), found.Status(i)
+		usage.Windows = append(usage.Windows, WindowUsage{&w.Limit, rate.FormatSize(w.Size), s.Used, &s.Remaining, new(headers.Seconds(s.Reset))})
 	}
 	for _, other := range surveyed {
 		window := rate.FormatSize(other.Size)

@@ -39,23 +39,23 @@ func limitOf(r *http.Request, usual, least int) (int, error) {
 func top(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
 	switch r.URL.Query().Get("by") {
 	case "", "refusals":
-		return answering(mostRefused)(w, r, z)
+		return mostRefused(w, r, z)
 	case "usage":
 		return scanning(heaviest)(w, r, z)
 	}
 	return failf(http.StatusBadRequest, "by must be refusals or usage")
 }
 
-func mostRefused(z *zone.Zone, r *http.Request) ([]TopKey, error) {
+func mostRefused(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
 	limit, err := limitOf(r, DefaultTop, 1)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	keys := []TopKey{}
 	for _, k := range z.Reporter.Top(limit) {
 		keys = append(keys, TopKey{Identity: identity(k.Key), Refusals: k.Refusals, Window: k.Window, LastRefused: k.Ago / 1000})
 	}
-	return keys, nil
+	return writeJSON(w, keys)
 }
 
 // mostUsed returns the window of which a key has used most, and the longest of those.

@@ -37,7 +37,7 @@ type scan struct {
 }
 
 // scanning serves a list: as it is, or as the last of the lines that tell of its progress.
-func scanning[Item any](list func(*scan) ([]Item, error)) func(http.ResponseWriter, *http.Request, *zone.Zone) error {
+func scanning[Item any](list func(*scan) ([]Item, error)) zoneHandler {
 	return func(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
 		s, progressive := &scan{zone: z, request: r}, r.Header.Get("Accept") == Progressive
 		writeLine := func(p Progress[Item]) error {

@@ -74,7 +74,9 @@ func (z *Zone) statedPlan(text string) (p *Plan, stated bool) {
 		err = z.dynamic.admitSizes(rates)
 	}
 	if err != nil {
-		z.warnOfValue(err)
+		if z.badRates.isDue(z.clock()) {
+			z.Logger.Warn("a value of rate_from cannot be used, so the plan's or the zone's own rates apply", zap.String("error", printable.Text(err.Error())))
+		}
 		return nil, false
 	}
 	p = z.newPlan(rates)
@@ -96,12 +98,6 @@ func (z *Zone) GrantedPlan(limits *store.Limits) *Plan {
 	return p
 }
 
-func (z *Zone) warnOfValue(err error) {
-	if z.badRates.isDue(z.clock()) {
-		z.Logger.Warn("a value of rate_from cannot be used, so the plan's or the zone's own rates apply", zap.String("error", printable.Text(err.Error())))
-	}
-}
-
 // ReadRates reads rates that the zone could have loaded with.
 func (z *Zone) ReadRates(text string) ([]algorithms.Window, error) {
 	if len(text) > maxRatesText {
@@ -111,7 +107,10 @@ func (z *Zone) ReadRates(text string) ([]algorithms.Window, error) {
 	if err != nil {
 		return nil, err
 	}
-	return rates, z.checkRates(rates)
+	if last := rates[len(rates)-1]; z.Lease && last.Size == store.Concurrent {
+		return nil, fmt.Errorf("%s does not go with lease; put that rate in a zone of its own", rate.Format(last))
+	}
+	return rates, rate.CheckAlgorithm(z.Algorithm, rates)
 }
 
 // admitSizes takes on all the new sizes among the rates, or none.

@@ -39,13 +39,13 @@ func (l *Lookup) Value(from key.Values) string {
 	return value
 }
 
-// occasional bounds a warning of values that cannot be used, since clients may bring them.
-type occasional struct{ next atomic.Int64 }
+// warningThrottle bounds a warning of values that cannot be used, since clients may bring them.
+type warningThrottle struct{ next atomic.Int64 }
 
 // warnEvery is in milliseconds.
 const warnEvery = 60_000
 
-func (o *occasional) isDue(now int64) bool {
-	next := o.next.Load()
-	return now >= next && o.next.CompareAndSwap(next, now+warnEvery)
+func (t *warningThrottle) isDue(now int64) bool {
+	next := t.next.Load()
+	return now >= next && t.next.CompareAndSwap(next, now+warnEvery)
 }

@@ -25,13 +25,6 @@ func (z *Zone) newPlan(rates []algorithms.Window) *Plan {
 	return &Plan{limits, headers.NewPolicy(limits)}
 }
 
-func (p *Plan) limitsOrNil() *store.Limits {
-	if p == nil {
-		return nil
-	}
-	return p.Limits
-}
-
 func (z *Zone) makePlans() {
 	z.ownPlan, z.byValue = z.newPlan(z.Rates), map[string]*Plan{}
 	for _, value := range slices.Sorted(maps.Keys(z.Plans)) {
@@ -56,7 +49,8 @@ func (z *Zone) addRanges(value string) {
 	}
 }
 
-func (z *Zone) listedPlan(value string) (p *Plan, listed bool) {
+// ListedPlan returns the plan that a value of plan picks, by its name or by a range.
+func (z *Zone) ListedPlan(value string) (p *Plan, listed bool) {
 	if p, listed = z.byValue[value]; listed || z.byRange.Size() == 0 {
 		return p, listed
 	}
@@ -71,7 +65,7 @@ func (z *Zone) PlanFor(from key.Values) *Plan {
 		}
 	}
 	if z.planOf != nil {
-		if p, listed := z.listedPlan(z.planOf.Value(from)); listed {
+		if p, listed := z.ListedPlan(z.planOf.Value(from)); listed {
 			return p
 		}
 	}
@@ -83,9 +77,3 @@ func (z *Zone) Limits() *store.Limits { return z.ownPlan.Limits }
 
 // OwnPlan returns the plan with those rates.
 func (z *Zone) OwnPlan() *Plan { return z.ownPlan }
-
-// PlanLimits returns the limits of a listed plan, which are nil if it is unlimited.
-func (z *Zone) PlanLimits(value string) (limits *store.Limits, listed bool) {
-	p, listed := z.listedPlan(value)
-	return p.limitsOrNil(), listed
-}

@@ -1,7 +1,6 @@
 package zone
 
 import (
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -12,7 +11,6 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/meter"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -38,15 +36,10 @@ type Rules struct {
 	ModeBy     key.Placeholder
 }
 
-// allRates returns the zone's own rates, and each plan's.
-func (r *Rules) allRates() [][]algorithms.Window {
-	return slices.AppendSeq([][]algorithms.Window{r.Rates}, maps.Values(r.Plans))
-}
-
 // Sizes returns the size of every rate, the plans' too, once each and in order.
 func (r *Rules) Sizes() []int64 {
 	sizes := map[int64]bool{}
-	for _, rates := range r.allRates() {
+	for _, rates := range append(slices.Collect(maps.Values(r.Plans)), r.Rates) {
 		for _, w := range rates {
 			sizes[w.Size] = true
 		}
@@ -61,14 +54,6 @@ func (r *Rules) BodyFields(cost key.Placeholder) []*body.Field {
 
 // HasSlots reports whether any rate is concurrent.
 func (r *Rules) HasSlots() bool { return slices.Contains(r.Sizes(), store.Concurrent) }
-
-// checkRates reports why the zone could not have loaded with these rates, which are sorted.
-func (r *Rules) checkRates(rates []algorithms.Window) error {
-	if last := rates[len(rates)-1]; r.Lease && last.Size == store.Concurrent {
-		return fmt.Errorf("%s does not go with lease; put that rate in a zone of its own", rate.Format(last))
-	}
-	return rate.CheckAlgorithm(r.Algorithm, rates)
-}
 
 // warnings returns what is legal, but probably not meant.
 func (r *Rules) warnings() []string {

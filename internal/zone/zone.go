@@ -34,7 +34,7 @@ type Zone struct {
 	byRange                    key.Ranges[*Plan] // the plans of byValue that name addresses
 	dynamic                    dynamicPlans
 	exempt                     key.Ranges[struct{}]
-	badRates, badCosts         occasional
+	badRates, badCosts         warningThrottle
 	clock                      func() int64
 	stopProbing, saveOverrides func()
 }
