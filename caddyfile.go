@@ -114,8 +114,8 @@ func (h *Handler) grammar(p *setting.Parser) setting.Grammar {
 		"cost":           setting.Text(&h.Cost),
 		"cost_header":    setting.Text(&h.CostHeader),
 		"cost_body":      setting.Texts(&h.CostBody),
-		"reset_on":       h.readResetOn,
-		"count":          h.readCount,
+		"reset_on":       setting.Values("value", h.readResetOn),
+		"count":          setting.Values("value", h.readCount),
 		"reserve":        setting.Switch(&h.Reserve),
 		"ban":            h.readBan,
 		"max_wait":       readMaxWait(&h.MaxWait),
@@ -286,12 +286,7 @@ func readMaxWait(to *Duration) setting.Reader {
 }
 
 func readRates(to *[]Rate) setting.Reader {
-	return func(l *setting.Line) error {
-		if err := l.Expect(1, math.MaxInt, "at least one rate"); err != nil {
-			return err
-		}
-		return appendRates(to, l.Args)
-	}
+	return setting.Values("rate", func(texts []string) error { return appendRates(to, texts) })
 }
 
 func appendRates(to *[]Rate, texts []string) error {
@@ -340,27 +335,15 @@ func (h *Handler) readPlans(p *setting.Parser) setting.Reader {
 	}
 }
 
-var statusPattern = regexp.MustCompile(`^(?:(\d{3})|(\d)xx)$`)
-
-func (h *Handler) readCount(l *setting.Line) error {
-	var words []string
-	if err := setting.Words(&words)(l); err != nil {
-		return err
-	}
-	h.Count = words[0]
+func (h *Handler) readCount(words []string) error {
+	h.Count = strings.ToLower(words[0])
 	if h.Count != "status" && len(words) > 1 {
 		return errors.New("only status is followed by more; write passed, attempts, or as in status 401 403")
 	}
 	return appendStatuses(&h.CountStatus, words[1:])
 }
 
-func (h *Handler) readResetOn(l *setting.Line) error {
-	var words []string
-	if err := setting.Words(&words)(l); err != nil {
-		return err
-	}
-	return appendStatuses(&h.ResetOn, words)
-}
+func (h *Handler) readResetOn(words []string) error { return appendStatuses(&h.ResetOn, words) }
 
 func (h *Handler) readBan(l *setting.Line) error {
 	var durations []Duration
@@ -378,8 +361,11 @@ func (h *Handler) readBan(l *setting.Line) error {
 	return nil
 }
 
+var statusPattern = regexp.MustCompile(`^(?:(\d{3})|(\d)xx)$`)
+
 func appendStatuses(to *[]int, words []string) error {
 	for _, word := range words {
+		word = strings.ToLower(word)
 		match := statusPattern.FindStringSubmatch(word)
 		if match == nil || word[0] == '0' {
 			return fmt.Errorf("%q is not a status; write it as in 401 or 4xx", word)

@@ -44,16 +44,14 @@ func (a *app) nameFor(ctx caddy.Context, d *definition) (string, error) {
 	return unusedName(name, a.definitions), nil
 }
 
-var derivedPart = regexp.MustCompile(`^auto_[0-9a-f]{8}`)
-
-// familyOf returns a derived name without its number, and "" for any other name.
-func familyOf(name string) string { return derivedPart.FindString(name) }
+// familyPattern matches a derived name without its number.
+var familyPattern = regexp.MustCompile(`^auto_[0-9a-f]{8}`)
 
 // families returns where each zone with a derived name stands, by family and then by name.
 func (a *app) families() map[string]map[string]string {
 	families, positions := map[string]map[string]string{}, a.survey.Positions()
 	for name, z := range a.zones {
-		family := familyOf(name)
+		family := familyPattern.FindString(name)
 		if family == "" {
 			continue
 		}

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize/english"
+
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 )
@@ -44,20 +46,13 @@ func (c *Checker) Failf(option, format string, args ...any) {
 func Keyword[T ~string](c *Checker, option, text string, choices ...T) T {
 	choice := cmp.Or(T(strings.ToLower(text)), choices[0])
 	if !slices.Contains(choices, choice) {
-		c.Failf(option, "%q is unknown; use %s", text, orList(choices))
+		var words []string
+		for _, word := range choices {
+			words = append(words, string(word))
+		}
+		c.Failf(option, "%q is unknown; use %s", text, english.WordSeries(words, "or"))
 	}
 	return choice
-}
-
-func orList[T ~string](words []T) string {
-	list := string(words[0])
-	for i, word := range words[1:] {
-		if i == len(words)-2 {
-			return list + " or " + string(word)
-		}
-		list += ", " + string(word)
-	}
-	return list
 }
 
 // Number returns n, or the fallback if it is not set.

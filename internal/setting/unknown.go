@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/dustin/go-humanize/english"
 )
 
 // foreignWords are other limiters' options, with what to do instead.
@@ -60,10 +62,10 @@ func (p *Parser) unknown(word string, here Grammar) error {
 	switch {
 	case len(homes) > 0:
 		slices.Sort(homes)
-		return fmt.Errorf("%s is misplaced; move it to %s", name, orList(homes))
+		return fmt.Errorf("%s is misplaced; move it to %s", name, english.WordSeries(homes, "or"))
 	case advice != "":
 		return fmt.Errorf("%q is not an option; %s", foreign, advice)
 	}
 	// A URL on a line of its own may hold a password.
-	return fmt.Errorf("%q is not an option; use %s", WithoutSecrets(word), orList(slices.Sorted(maps.Keys(here))))
+	return fmt.Errorf("%q is not an option; use %s", WithoutSecrets(word), english.WordSeries(slices.Sorted(maps.Keys(here)), "or"))
 }

@@ -70,22 +70,32 @@ func Word(to *string) Reader {
 	})
 }
 
+// Values reads a line with one or more values, which parse gets. noun is what one of them is called.
+func Values(noun string, parse func(texts []string) error) Reader {
+	return func(l *Line) error {
+		if err := l.Expect(1, math.MaxInt, "at least one "+noun); err != nil {
+			return err
+		}
+		return parse(l.Args)
+	}
+}
+
 // Words reads one or more keywords in any letter case.
 func Words(to *[]string) Reader {
-	return func(l *Line) error {
-		for _, word := range l.Args {
+	return Values("value", func(words []string) error {
+		for _, word := range words {
 			*to = append(*to, strings.ToLower(word))
 		}
-		return l.Expect(1, math.MaxInt, "at least one value")
-	}
+		return nil
+	})
 }
 
 // Texts reads one or more values as they are.
 func Texts(to *[]string) Reader {
-	return func(l *Line) error {
-		*to = l.Args
-		return l.Expect(1, math.MaxInt, "at least one value")
-	}
+	return Values("value", func(texts []string) error {
+		*to = texts
+		return nil
+	})
 }
 
 // Size reads a number of bytes, with or without a unit.
