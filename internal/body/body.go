@@ -36,9 +36,9 @@ const (
 	// A buffer grows with what has arrived, and not with what a client says will.
 	growth = 4
 
-	// A body has leastPatience to arrive, and a second more for each bytesASecond that it may have.
-	leastPatience = 10 * time.Second
-	bytesASecond  = 100 << 10
+	// A body has minReadTimeout to arrive, and a second more for each bytesPerSecond that it may have.
+	minReadTimeout = 10 * time.Second
+	bytesPerSecond = 100 << 10
 )
 
 var held atomic.Int64
@@ -108,7 +108,7 @@ func (b *Body) readInTime(most int64, interrupt func()) Problem {
 	var overdue atomic.Bool
 	var interrupting sync.WaitGroup
 	interrupting.Add(1)
-	timer := time.AfterFunc(leastPatience+time.Duration(most/bytesASecond)*time.Second, func() {
+	timer := time.AfterFunc(minReadTimeout+time.Duration(most/bytesPerSecond)*time.Second, func() {
 		defer interrupting.Done()
 		overdue.Store(true)
 		if interrupt != nil {
@@ -158,7 +158,7 @@ func (b *Body) reserve(size, room int64) bool {
 	return true
 }
 
-func (b *Body) giveBack() {
+func (b *Body) releaseLocked() {
 	if b.reserved > 0 {
 		held.Add(-b.reserved)
 		b.reserved = 0
@@ -169,7 +169,7 @@ func (b *Body) giveBack() {
 func (b *Body) Release() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.giveBack()
+	b.releaseLocked()
 }
 
 // Value returns a field of a body that has been filled, or "" if it has none.
@@ -206,7 +206,7 @@ func (b *Body) readHead(p []byte) (int, error) {
 	// A response may stream for minutes, so a large body is not kept for zones that might yet ask.
 	if len(b.head) > smallBytes {
 		b.head, b.given = nil, 0
-		b.giveBack()
+		b.releaseLocked()
 	}
 	return n, b.end
 }

@@ -19,8 +19,8 @@ func Counts(directory, zone string, algorithm algorithms.Algorithm, store memory
 }
 
 // Overrides returns the file of operators' bans and grants, which is made only for the first of them.
-func Overrides(directory, zone string, book *override.Table) *File {
-	return newFile(filepath.Join(directory, zone+".overrides"), book, "bans and grants")
+func Overrides(directory, zone string, table *override.Table) *File {
+	return newFile(filepath.Join(directory, zone+".overrides"), table, "bans and grants")
 }
 
 type counts struct {

@@ -15,8 +15,8 @@ import (
 	"go.uber.org/zap"
 )
 
-// mostLost is the longest that a change stays in memory alone.
-const mostLost = 30 * time.Second
+// maxUnsaved is the longest that a change stays in memory alone.
+const maxUnsaved = 30 * time.Second
 
 // Content is what a file keeps.
 type Content interface {
@@ -36,10 +36,10 @@ type File struct {
 	// eager files are saved at their start, so that a directory which cannot be written is reported at once.
 	eager bool
 
-	logger      atomic.Pointer[zap.Logger] // of the latest config
-	start       sync.Once
-	hurry, stop chan struct{}
-	stopped     sync.WaitGroup
+	logger        atomic.Pointer[zap.Logger] // of the latest config
+	start         sync.Once
+	saveNow, stop chan struct{}
+	stopped       sync.WaitGroup
 
 	loadErr error
 	saved   uint64 // the content's Changes when the file last had them all
@@ -47,7 +47,7 @@ type File struct {
 }
 
 func newFile(path string, content Content, subject string) *File {
-	return &File{path: path, content: content, subject: subject, hurry: make(chan struct{}, 1), stop: make(chan struct{})}
+	return &File{path: path, content: content, subject: subject, saveNow: make(chan struct{}, 1), stop: make(chan struct{})}
 }
 
 // Path returns where the file is.
@@ -99,11 +99,11 @@ func (f *File) keepSaving() {
 	for always := f.eager; ; always = false {
 		began := time.Now()
 		f.saveChanges(always)
-		// The next saving is to be complete within mostLost of this one's start. Even the slowest rests as long as it ran.
+		// The next saving is to be complete within maxUnsaved of this one's start. Even the slowest rests as long as it ran.
 		took := time.Since(began)
 		select {
-		case <-time.After(max(took, mostLost-2*took)):
-		case <-f.hurry:
+		case <-time.After(max(took, maxUnsaved-2*took)):
+		case <-f.saveNow:
 		case <-f.stop:
 			f.saveChanges(false)
 			return
@@ -149,7 +149,7 @@ func (f *File) Save() error {
 // SaveSoon brings the next saving forward to now, and does not wait for it.
 func (f *File) SaveSoon() {
 	select {
-	case f.hurry <- struct{}{}:
+	case f.saveNow <- struct{}{}:
 	default:
 	}
 }

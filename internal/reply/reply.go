@@ -90,7 +90,7 @@ func (why Refusal) Message() string {
 
 // SetFields sets what every refusal carries, even one that an error route writes.
 func (why Refusal) SetFields(h http.Header) {
-	ForbidCaching(h)
+	forbidCaching(h)
 	if why.RetryAfter > 0 {
 		h["Retry-After"] = []string{strconv.Itoa(int(why.RetryAfter))}
 	}
@@ -112,8 +112,8 @@ func (why Refusal) Write(w http.ResponseWriter, r *http.Request, format Format) 
 	return why.writeJSON(w)
 }
 
-// ForbidCaching undoes what a site sets for its pages, or a cache would serve one client's answer to all.
-func ForbidCaching(h http.Header) {
+// forbidCaching undoes what a site sets for its pages, or a cache would serve one client's answer to all.
+func forbidCaching(h http.Header) {
 	maps.DeleteFunc(h, func(name string, _ []string) bool { return routeinfo.DirectsCaches(name) })
 	h["Cache-Control"] = []string{"no-store"}
 }

@@ -42,6 +42,6 @@ func (u *Usage) Add(zone string, d decision.Decision, banned bool) {
 
 // Write sends the usage as JSON.
 func (u *Usage) Write(w http.ResponseWriter) error {
-	ForbidCaching(w.Header())
+	forbidCaching(w.Header())
 	return writeJSON(w, http.StatusOK, "application/json", u)
 }

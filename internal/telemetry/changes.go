@@ -36,5 +36,5 @@ func termFields(lasting int64, reason string) []zap.Field {
 
 func (r *Reporter) changed(message, event string, k key.Key, details ...zap.Field) {
 	fields := []zap.Field{zap.String("zone", r.history.zone), zap.String("key", k.String())}
-	r.banLines.out.announce(zap.InfoLevel, message, event, append(fields, details...)...)
+	r.out.announce(zap.InfoLevel, message, event, append(fields, details...)...)
 }

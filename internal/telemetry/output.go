@@ -25,24 +25,24 @@ func (o Output) announce(level zapcore.Level, message, event string, fields ...z
 	o.Emit("sliding_ratelimit_"+event, data.Fields)
 }
 
-// pace is how many lines a throttle lets through at once, and how many a second after that.
-type pace struct {
+// lineRate is how many lines a throttle lets through at once, and how many a second after that.
+type lineRate struct {
 	burst     int
 	perSecond rate.Limit
 }
 
 var (
-	usualPace = pace{10, 1}
+	usualLineRate = lineRate{10, 1}
 
 	// A ban has one line, and a firewall that misses it never hears of the address.
-	banPace = pace{1000, 20}
+	banLineRate = lineRate{1000, 20}
 )
 
 const totalsEvery = 10 * time.Second
 
 // throttle bounds a kind of log line, and logs totals of those it leaves out.
 type throttle struct {
-	out     Output
+	logger  *zap.Logger
 	clock   func() int64
 	message string
 	subject zap.Field
@@ -53,8 +53,8 @@ type throttle struct {
 	totals  *time.Timer
 }
 
-func newThrottle(out Output, clock func() int64, p pace, message string, subject zap.Field) *throttle {
-	return &throttle{out: out, clock: clock, message: message, subject: subject, lines: rate.NewLimiter(p.perSecond, p.burst)}
+func newThrottle(logger *zap.Logger, clock func() int64, limit lineRate, message string, subject zap.Field) *throttle {
+	return &throttle{logger: logger, clock: clock, message: message, subject: subject, lines: rate.NewLimiter(limit.perSecond, limit.burst)}
 }
 
 func (t *throttle) allow() bool {
@@ -80,7 +80,7 @@ func (t *throttle) flush() {
 	}
 	t.mu.Unlock()
 	if skipped > 0 {
-		t.out.Logger.Info(t.message, t.subject, zap.Int64("count", skipped))
+		t.logger.Info(t.message, t.subject, zap.Int64("count", skipped))
 	}
 }
 
@@ -88,7 +88,7 @@ func (t *throttle) flush() {
 type StoreWatcher struct {
 	out      Output
 	store    zap.Field
-	hiccups  *throttle
+	failures *throttle
 	backlogs *throttle
 }
 
@@ -98,14 +98,14 @@ func NewStoreWatcher(out Output, store string, clock func() int64) *StoreWatcher
 	field := zap.String("store", store)
 	return &StoreWatcher{
 		out: out, store: field,
-		hiccups:  newThrottle(out, clock, usualPace, "failed store calls not logged", field),
-		backlogs: newThrottle(out, clock, usualPace, "store backlogs not logged", field),
+		failures: newThrottle(out.Logger, clock, usualLineRate, "failed store calls not logged", field),
+		backlogs: newThrottle(out.Logger, clock, usualLineRate, "store backlogs not logged", field),
 	}
 }
 
 // Close logs the totals of what was left out.
 func (w *StoreWatcher) Close() {
-	w.hiccups.flush()
+	w.failures.flush()
 	w.backlogs.flush()
 }
 
@@ -132,7 +132,7 @@ func (w *StoreWatcher) Up(shard string, after time.Duration) {
 
 // Hiccup implements shared.Watcher.
 func (w *StoreWatcher) Hiccup(cause error) {
-	if w.hiccups.allow() {
+	if w.failures.allow() {
 		w.out.Logger.Warn("store call failed", w.store, zap.String("error", cause.Error()))
 	}
 }

@@ -28,6 +28,7 @@ const (
 // Reporter reports on one zone for one config.
 type Reporter struct {
 	history *History
+	out     Output
 	gauges  Gauges
 	clock   func() int64
 
@@ -42,15 +43,15 @@ type Reporter struct {
 // NewReporter returns a reporter that adds to history. sizes are all the window
 // sizes that the zone's plans have. Close it when the config is unloaded.
 func NewReporter(history *History, out Output, gauges Gauges, sizes []int64, clock func() int64) *Reporter {
-	r := &Reporter{history: history, gauges: gauges, clock: clock, maxCounters: len(sizes) + maxLateCounters}
+	r := &Reporter{history: history, out: out, gauges: gauges, clock: clock, maxCounters: len(sizes) + maxLateCounters}
 	refusals := map[int64]prometheus.Counter{}
 	for _, size := range append([]int64{banSize}, sizes...) {
 		refusals[size] = history.refusalsBy(windowName(size))
 	}
 	r.refusals.Store(&refusals)
 	name := zap.String("zone", history.zone)
-	r.refusalLines = newThrottle(out, clock, usualPace, "refusals not logged", name)
-	r.banLines = newThrottle(out, clock, banPace, "bans not logged", name)
+	r.refusalLines = newThrottle(out.Logger, clock, usualLineRate, "refusals not logged", name)
+	r.banLines = newThrottle(out.Logger, clock, banLineRate, "bans not logged", name)
 	return r
 }
 
@@ -129,7 +130,7 @@ func (r *Reporter) Decided(v Verdict, d *decision.Decision, k *key.Key, client f
 		if v == WouldRefuse {
 			message, event = "key would be refused", "would_refuse"
 		}
-		r.refusalLines.out.announce(zap.InfoLevel, message, event, r.describe(d, k, client(), size)...)
+		r.out.announce(zap.InfoLevel, message, event, r.describe(d, k, client(), size)...)
 	}
 }
 
@@ -141,7 +142,7 @@ func (r *Reporter) Banned(observing bool, d *decision.Decision, k *key.Key, clie
 		if observing {
 			message, event = "key would be banned", "would_ban"
 		}
-		r.banLines.out.announce(zap.InfoLevel, message, event, r.describe(d, k, client, d.Cause().Size)...)
+		r.out.announce(zap.InfoLevel, message, event, r.describe(d, k, client, d.Cause().Size)...)
 	}
 }
 

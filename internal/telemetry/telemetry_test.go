@@ -86,18 +86,18 @@ func TestLinesMarkEpisodesAndAreBounded(t *testing.T) {
 		}
 	}
 	for range 100 {
-		f.now += 60_000 + quietSpell - 1
+		f.now += 60_000 + quietPeriod - 1
 		f.refuse(0)
 	}
 	expect(1)
-	f.now += 60_000 + quietSpell
+	f.now += 60_000 + quietPeriod
 	f.refuse(0)
 	expect(1)
 
 	for n := 1; n <= 100; n++ {
 		f.refuse(n)
 	}
-	expect(usualPace.burst - 1)
+	expect(usualLineRate.burst - 1)
 	f.now += 1000
 	f.refuse(1)
 	f.refuse(100) // left out before, so it is its turn

@@ -18,7 +18,7 @@ const (
 
 	// A key that goes unrefused for this long past its wait has stopped being
 	// refused. Without it, one that rides its limit would start over all the time.
-	quietSpell = 10 * 1000
+	quietPeriod = 10 * 1000
 )
 
 var topSeed = maphash.MakeSeed()
@@ -95,7 +95,7 @@ func (t *top) record(k *key.Key, size, wait, now int64, lines *throttle) (announ
 		if wait == algorithms.Never {
 			wait = 0
 		}
-		e.announcedUntil = now + wait + quietSpell
+		e.announcedUntil = now + wait + quietPeriod
 	}
 	return announce
 }
