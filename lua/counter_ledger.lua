@@ -83,9 +83,9 @@ local function refund(w, owed)
   w.previous = math.max(0, w.previous - (owed[w.start - w.size] or 0))
 end
 
-local function forgive(w, open)
+local function forgive(w, pending)
   local spared = {} -- by bucket
-  for _, charge in ipairs(open) do
+  for _, charge in ipairs(pending) do
     local start = charge.time - charge.time % w.size
     spared[start] = (spared[start] or 0) + charge.amount
   end

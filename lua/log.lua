@@ -19,7 +19,7 @@
 -- A reading is the sum, the time of the entry whose expiry makes remaining rise,
 -- and that of the entry whose expiry makes a refused cost fit.
 
-local MARK = string.byte('L')
+local MAGIC = string.byte('L')
 local HEAD, HEAD_BYTES = '<BI4I6I6I6H', 25
 local SECTION, SECTION_BYTES = '<I5I6I6I6I6I6I4I4I4B', 48
 local HEAD_AND_SECTION, FIRST_SLOT = '<BI4I6I6I6HI5I6I6I6I6I6I4I4I4B', HEAD_BYTES + SECTION_BYTES
@@ -109,7 +109,7 @@ local function first_take(key, op)
     return
   end
   local stamp = entry_time(clock, op[1], 0, op)
-  call('SET', key, encode(HEAD_AND_SECTION, MARK, fresh_generation, clock, 0, stamp + size, 1,
+  call('SET', key, encode(HEAD_AND_SECTION, MAGIC, fresh_generation, clock, 0, stamp + size, 1,
     size, stamp, amount, stamp, amount, 0, 0, 0, 0, 0), 'PX', stamp + size - clock)
   return encode(RESULT_OF_ONE_RATE, op.times, fresh_generation, clock, 0, stamp, amount, stamp, 0)
 end
@@ -120,10 +120,10 @@ local function usual_take(key, front, op)
   if #front < FIRST_SLOT then
     return front == '' and op.kind == TAKE and first_take(key, op)
   end
-  local mark, generation, changed, banned_until, expires_at, sections,
+  local magic, generation, changed, banned_until, expires_at, sections,
     size, newest, amount, oldest, used, running, expired, count, slots, sum_bytes = decode(HEAD_AND_SECTION, front)
   local now, limit = changed > clock and changed or clock, op[1].limit
-  if mark ~= MARK or sections ~= 1 or size ~= op[1].size or sum_bytes > MOST_SUM_BYTES
+  if magic ~= MAGIC or sections ~= 1 or size ~= op[1].size or sum_bytes > MOST_SUM_BYTES
     or banned_until > now or used == 0 or newest <= now - size then
     return
   end
@@ -186,7 +186,7 @@ local function usual_take(key, front, op)
     expires_at = lasting_until(newest + size, size)
     call('PEXPIRE', key, expires_at - clock)
   end
-  local head = encode(HEAD_AND_SECTION, MARK, generation, now, banned_until, expires_at, 1,
+  local head = encode(HEAD_AND_SECTION, MAGIC, generation, now, banned_until, expires_at, 1,
     size, newest, amount, oldest, used, running, expired, count, slots, sum_bytes)
   if moves then
     local kept = read_more(key, front, first_slot, new_slot)

@@ -28,11 +28,11 @@ local function load(key, stored)
     generation, now, banned_until, expires_at, stored_sections = 0, clock, 0, 0, 0
     return
   end
-  local mark, changed
+  local magic, changed
   if #front >= HEAD_BYTES then
-    mark, generation, changed, banned_until, expires_at, stored_sections = decode(HEAD, front)
+    magic, generation, changed, banned_until, expires_at, stored_sections = decode(HEAD, front)
   end
-  if mark ~= MARK then
+  if magic ~= MAGIC then
     error(CORRUPT, 0)
   end
   now = changed > clock and changed or clock
@@ -102,11 +102,11 @@ local function charge(w, amount, rate, op)
   return append(w, entry_time(now, rate, w.used > 0 and w.count + 1 or 0, op), amount)
 end
 
--- An open charge is in the first entry that is no older than it. A calendar window's
+-- A pending charge is in the first entry that is no older than it. A calendar window's
 -- one entry may be older, and holds it all the same.
-local function forgive(w, open)
+local function forgive(w, pending)
   local spared, stamps = {}, {}
-  for _, charge in ipairs(open) do
+  for _, charge in ipairs(pending) do
     if charge.amount > 0 and charge.time > now - w.size and w.used > 0 then
       local i = math.min(w.count + 1, (search(w, 1, charge.time - 1, MAX_USAGE)))
       local stamp, from_here = entry(w, i)
@@ -151,7 +151,7 @@ local function report(w, limit, cost)
 end
 
 local function describe(kept, count)
-  local head = encode(HEAD, MARK, generation, now, banned_until, expires_at, count)
+  local head = encode(HEAD, MAGIC, generation, now, banned_until, expires_at, count)
   for s = 1, count do
     local w = kept[s]
     head = head .. encode(SECTION, w.size, w.newest, w.amount, w.oldest, w.used, w.running,

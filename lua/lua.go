@@ -8,7 +8,7 @@
 //	*_ledger.lua          every other thing that can be done to a key
 //	bans.lua              a key's history of bans, and its address
 //	operations.lua        what each operation asks of that ledger
-//	marks.lua             the marks of open charges and slots, beside the key
+//	inflight.lua          the in-flight records of pending charges and slots, beside the key
 //	main.lua              the loop over the keys
 //
 // Redis makes a script's functions anew at each call. So the parts that most
@@ -27,13 +27,13 @@ func Log() string { return script(join("log.lua"), join("log_entries.lua", "log_
 // Counter returns the script that runs a batch of operations on counters.
 func Counter() string { return script(join("counter.lua"), join("counter_ledger.lua")) }
 
-// Notes returns the script that reads or writes notes. It stands alone.
-func Notes() string { return join("notes.lua") }
+// Metadata returns the script that reads or writes metadata. It stands alone.
+func Metadata() string { return join("metadata.lua") }
 
 func script(usual, ledger string) string {
 	return join("wire.lua") + usual +
 		"local function require_operations()\n" + ledger + join("bans.lua", "operations.lua") + "end\n" +
-		"local function require_markings()\n" + join("marks.lua") + "end\n" +
+		"local function require_in_flight()\n" + join("inflight.lua") + "end\n" +
 		join("main.lua")
 }
 

@@ -1,5 +1,5 @@
 
--- About 3 ms of work. After it, Redis gets to serve its other clients.
+-- About 3 ms of work. Then Redis gets to serve its other clients.
 local MOST_REPACKED = 10000
 
 local run_operations
@@ -26,25 +26,25 @@ local function error_text(failure)
   return type(failure) == 'table' and failure.err or tostring(failure)
 end
 
-local load_marks, save_marks, open_charges
-local markings, marking_at, marks_key = ARGV[#ARGV], 1, #ARGV[2] + 1
+local load_records, save_records, pending_charges
+local trackings, tracking_at, records_key = ARGV[#ARGV], 1, #ARGV[2] + 1
 
--- Runs key k's operations, between the two halves of its markings if it has any.
-local function run_with_marks(k, operations)
-  local number, length, from = decode('<BH', markings, marking_at)
+-- Runs key k's operations, between the two halves of its trackings if it has any.
+local function run_tracked(k, operations)
+  local number, length, from = decode('<BH', trackings, tracking_at)
   if number ~= k then
     return run(KEYS[k], operations)
   end
-  local key = KEYS[marks_key]
-  marking_at, marks_key = from + length, marks_key + 1
-  if not load_marks then
-    load_marks, save_marks, open_charges = require_markings()
+  local key = KEYS[records_key]
+  tracking_at, records_key = from + length, records_key + 1
+  if not load_records then
+    load_records, save_records, pending_charges = require_in_flight()
   end
-  local running = load_marks(key, markings, from, marking_at, operations.count_slots)
+  local running = load_records(key, trackings, from, tracking_at, operations.count_slots)
   if operations[1].kind == FORGIVE then
-    operations[1].open = open_charges()
+    operations[1].pending = pending_charges()
   end
-  return save_marks(key, markings, from, marking_at, run(KEYS[k], operations, running))
+  return save_records(key, trackings, from, tracking_at, run(KEYS[k], operations, running))
 end
 
 local reply, parsed = { clock }, {}
@@ -54,8 +54,8 @@ for k = 1, #lists do
   local operations = parsed[list] or parse_list(ARGV[list])
   parsed[list] = operations
   local ran, results
-  if marks_key <= #keys and not operations.ban_terms then
-    ran, results = pcall(run_with_marks, k, operations)
+  if records_key <= #keys and not operations.ban_terms then
+    ran, results = pcall(run_tracked, k, operations)
   else
     ran, results = pcall(run, keys[k], operations)
   end

@@ -6,7 +6,7 @@
 --   window(size)                the key's usage of one window size, as of now
 --   sizes()                     the window sizes that the key has
 --   fits, charge, refund        on such a window
---   forgive(window, open)       clears it, but for a list of open charges
+--   forgive(window, pending)    clears it, but for a list of pending charges
 --   report(window, limit, cost) its reading
 --   save(key)                   writes the key with its lifetime, or deletes it
 
@@ -72,14 +72,14 @@ local function lease(op)
   return granted
 end
 
--- A mark from before a reset is for usage that is gone.
+-- An in-flight record from before a reset is for usage that is gone.
 local function forgive_all(op)
-  local open = {}
-  for _, charge in ipairs(op.open) do
-    open[#open + 1] = charge.generation == generation and charge or nil
+  local pending = {}
+  for _, charge in ipairs(op.pending) do
+    pending[#pending + 1] = charge.generation == generation and charge or nil
   end
   for i = 1, #op do
-    forgive(op_windows[i], open)
+    forgive(op_windows[i], pending)
   end
 end
 

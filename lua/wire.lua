@@ -3,7 +3,7 @@
 --   ARGV[1]    the time in Unix milliseconds (0 for the server's), a generation for
 --              new keys, and whether this is a probe
 --   ARGV[2]    a byte for each key: which argument lists its operations
---   ARGV[3...] lists of operations; keys that are asked the same share one
+--   ARGV[3...] lists of operations; keys that are asked the same share a list
 --
 --   operation  kind, times, cost, amount, the receipt's generation, max_entries,
 --              whether bans apply, whether it counts slots, whether it claims one,
@@ -11,15 +11,15 @@
 --              and for each rate: window size, limit, the receipt's stamp,
 --              and for a calendar window the starts of four periods around the node's time
 --
--- If any key has markings, the keys of their marks come last in KEYS, and there is a last
--- argument. For each such key it has its number (1 byte) and the length of its markings (2).
+-- If any key has trackings, the keys of their in-flight records come last in KEYS, and there is
+-- a last argument. For each such key it has its number (1 byte) and the length of its trackings (2).
 --
---   marking    where its operation's result is (2), its turn among equal operations (2),
+--   tracking   where its operation's result is (2), its position among equal operations (2),
 --              whether it writes, does so only if admitted, is dated by the charge, and
---              reads (1 each), and a mark that has its life in place of its end
+--              reads (1 each), and an in-flight record that has its life in place of its end
 --
 -- Equal operations come as one, with their number in times. The reply is the
--- time, and then an element for each key: its results and any marks that are read, or a
+-- time, and then an element for each key: its results and any in-flight records that are read, or a
 -- list of one error. Keys past the end of the reply were left alone, and are to be sent again.
 --
 --   result     how many times it succeeded (for a lease, its size), generation, the key's time,

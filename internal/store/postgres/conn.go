@@ -15,21 +15,21 @@ import (
 // conn runs batches on one connection.
 type conn struct {
 	*backend
-	db   *pgx.Conn
-	lane string
+	db       *pgx.Conn
+	pipeline string
 }
 
-// Run implements shared.Conn. The contended lane waits its turn for rows, but only
+// Run implements shared.Conn. The contended pipeline waits for locked rows, but only
 // briefly: then it serves whichever have come free, and queues the rest again.
 func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 	var err error
 	if !c.schemaReady.Load() {
 		err = c.ensureSchema(ctx, c.db)
 	}
-	if err == nil && c.lane == contendedLane {
+	if err == nil && c.pipeline == contendedPipeline {
 		err = c.transact(ctx, calls, c.sql.lockAll)
 	}
-	if err == nil && c.lane == mainLane || hasCode(err, lockTimeout) {
+	if err == nil && c.pipeline == mainPipeline || hasCode(err, lockTimeout) {
 		err = c.transact(ctx, calls, c.sql.lockFree)
 	}
 
@@ -40,9 +40,9 @@ func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 	case hasCode(err, lockTimeout):
 		shared.SetErr(calls, errContended)
 	case errors.Is(err, errStalled) || hasCode(err, idleInTransaction):
-		shared.SetErr(calls, &shared.Retry{Cause: err, Lane: c.lane, Stalled: true})
+		shared.SetErr(calls, &shared.Retry{Cause: err, Pipeline: c.pipeline, Stalled: true})
 	case !usable && !inDoubt:
-		shared.SetErr(calls, &shared.Retry{Cause: err, Lane: c.lane})
+		shared.SetErr(calls, &shared.Retry{Cause: err, Pipeline: c.pipeline})
 	default:
 		c.schemaReady.Store(false) // the table may be what went wrong
 		shared.SetErr(calls, err)
@@ -53,7 +53,7 @@ func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 // Close implements shared.Conn.
 func (c *conn) Close() {
 	hangUp(c.db)
-	if c.lane == mainLane {
+	if c.pipeline == mainPipeline {
 		c.open.Add(-1)
 	}
 }
@@ -64,7 +64,7 @@ func hangUp(db *pgx.Conn) {
 	_ = db.Close(ctx) // nobody is left to tell
 }
 
-// The SQLSTATEs that the store acts on. A standby gives one of the first two.
+// The SQLSTATEs that the store acts on. A standby gives readOnly or notSupported.
 const (
 	readOnly           = "25006"
 	notSupported       = "0A000"

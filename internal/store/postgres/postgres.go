@@ -20,23 +20,23 @@ import (
 )
 
 const (
-	// The main lane serves the keys that it can lock at once. It leaves the others
-	// to a lane that waits, so that a row which someone else holds delays only its own key.
-	mainLane      = ""
-	contendedLane = "contended"
+	// The main pipeline serves the keys that it can lock at once. It leaves the others
+	// to a pipeline that waits, so that a row which someone else holds delays only its own key.
+	mainPipeline      = ""
+	contendedPipeline = "contended"
 
-	// maxConnections is for the main lane to a far server. The contended lane and
-	// upkeep have one more each.
+	// maxConnections is for the main pipeline to a far server. The contended pipeline and
+	// maintenance have one connection each.
 	maxConnections   = 8
 	otherConnections = 2
 
-	// crampedFor is how long a node keeps to fewer connections after it was refused one.
-	crampedFor = 10 * time.Minute
+	// cappedFor is how long a node keeps to fewer connections after the server refused one.
+	cappedFor = 10 * time.Minute
 
 	// A connection that is refused tries again so many times, this far apart, while
-	// the main lane gives up its spares.
-	crampedTries = 4
-	crampedPause = 25 * time.Millisecond
+	// the main pipeline gives up its spares.
+	connectTries = 4
+	connectPause = 25 * time.Millisecond
 )
 
 // New returns a store that connects on first use.
@@ -48,15 +48,15 @@ type backend struct {
 	Options
 	sql         statements
 	schemaReady atomic.Bool
-	upkeep      *upkeep
+	maintenance *maintenance
 
-	mostConnections int          // of the main lane
-	open            atomic.Int64 // its connections now
-	cramped         atomic.Pointer[cramp]
+	mostConnections int          // of the main pipeline
+	open            atomic.Int64 // the main pipeline's connections now
+	capped          atomic.Pointer[connectionCap]
 }
 
-// cramp is how many connections the main lane may have, until when.
-type cramp struct {
+// connectionCap is how many connections the main pipeline may have, until when.
+type connectionCap struct {
 	connections int
 	until       time.Time
 }
@@ -66,38 +66,38 @@ func open(o Options, advise func(message string)) *backend {
 	if strings.Contains(o.Pool.ConnString(), "pool_max_conns") {
 		b.mostConnections = max(1, min(int(o.Pool.MaxConns)-otherConnections, maxConnections))
 	}
-	b.upkeep = startUpkeep(b, advise)
+	b.maintenance = startMaintenance(b, advise)
 	return b
 }
 
 // Route implements shared.Backend.
-func (*backend) Route(store.Key) string { return mainLane }
+func (*backend) Route(store.Key) string { return mainPipeline }
 
 // Shards implements shared.Backend.
-func (*backend) Shards() map[string]store.Key { return map[string]store.Key{mainLane: {}} }
+func (*backend) Shards() map[string]store.Key { return map[string]store.Key{mainPipeline: {}} }
 
 // LocksKeys implements shared.Backend.
 func (*backend) LocksKeys() bool { return true }
 
 // Connections implements shared.Backend.
-func (b *backend) Connections(lane string) int {
-	if lane == contendedLane {
+func (b *backend) Connections(pipeline string) int {
+	if pipeline == contendedPipeline {
 		return 1
 	}
-	if c := b.cramped.Load(); c != nil && time.Now().Before(c.until) {
+	if c := b.capped.Load(); c != nil && time.Now().Before(c.until) {
 		return c.connections
 	}
 	return b.mostConnections
 }
 
 // Connect implements shared.Backend.
-func (b *backend) Connect(ctx context.Context, lane string) (shared.Conn, error) {
+func (b *backend) Connect(ctx context.Context, pipeline string) (shared.Conn, error) {
 	db, err := b.connect(ctx)
 	if err != nil {
 		return nil, err
 	}
-	c := &conn{backend: b, db: db, lane: lane}
-	if lane == mainLane {
+	c := &conn{backend: b, db: db, pipeline: pipeline}
+	if pipeline == mainPipeline {
 		b.open.Add(1)
 	}
 	// The name may lead to another database by now, and connecting has the time to make a table.
@@ -120,15 +120,15 @@ func (b *backend) connect(ctx context.Context) (*pgx.Conn, error) {
 	for try := 1; ; try++ {
 		db, err := pgx.ConnectConfig(ctx, config)
 		open := int(b.open.Load())
-		if !hasCode(err, tooManyConnections) || open == 0 || try == crampedTries {
+		if !hasCode(err, tooManyConnections) || open == 0 || try == connectTries {
 			return db, err
 		}
 		if try == 1 {
-			b.cramped.Store(&cramp{max(1, open-otherConnections), time.Now().Add(crampedFor)})
+			b.capped.Store(&connectionCap{max(1, open-otherConnections), time.Now().Add(cappedFor)})
 		}
-		time.Sleep(crampedPause)
+		time.Sleep(connectPause)
 	}
 }
 
 // Close implements shared.Backend.
-func (b *backend) Close() { b.upkeep.stop() }
+func (b *backend) Close() { b.maintenance.stop() }

@@ -120,13 +120,13 @@ func TestSchema(t *testing.T) {
 		expectUsed(t, s, 1, 1)
 	})
 	for comment, want := range map[string]string{"sliding_ratelimit schema 2": "newer than this build", "orders": "lacks the comment"} {
-		t.Run("a table marked "+comment+" is left alone", func(t *testing.T) {
+		t.Run("a table with the comment "+comment+" is left alone", func(t *testing.T) {
 			server.Query("DROP TABLE IF EXISTS foreign_table; CREATE TABLE foreign_table (key text PRIMARY KEY, expires bigint, state bytea);" +
 				"COMMENT ON TABLE foreign_table IS '" + comment + "'; INSERT INTO foreign_table VALUES ('old', 1, '')")
 			b := open(options(t, server.URL, "foreign_table"), nil)
 			defer b.Close()
-			_, connectErr := b.Connect(t.Context(), mainLane)
-			for _, err := range []error{connectErr, (&upkeep{backend: b}).sweep(t.Context())} {
+			_, connectErr := b.Connect(t.Context(), mainPipeline)
+			for _, err := range []error{connectErr, (&maintenance{backend: b}).sweep(t.Context())} {
 				if err == nil || !strings.Contains(err.Error(), want) {
 					t.Errorf("got %v; want %q", err, want)
 				}

@@ -9,7 +9,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// row is one stored key of a batch: a ledger, the marks beside one, or a note.
+// row is one stored key of a batch: a ledger, a ledger's in-flight records, or metadata.
 type row struct {
 	state   []byte
 	expires int64
@@ -27,20 +27,20 @@ type rows map[string]*row
 // add returns a new row, which counts as contended until it is locked.
 func (rs rows) add(zone string, op *store.Op) *row {
 	r := &row{err: errContended}
-	rs[stemOf(zone, op.Limits)+op.Key.String()] = r
+	rs[prefixOf(zone, op.Limits)+op.Key.String()] = r
 	return r
 }
 
-// stemOf returns what a row's key has before the fingerprint.
-func stemOf(zone string, limits *store.Limits) string {
+// prefixOf returns what a row's key has before the fingerprint.
+func prefixOf(zone string, limits *store.Limits) string {
 	return zone + ":" + limits.Algorithm.String() + ":"
 }
 
 // group is the calls on one key.
 type group struct {
-	calls []*shared.Call
-	usage *row
-	marks *row // not among the batch's rows if no call has a Tracking
+	calls    []*shared.Call
+	usage    *row
+	inFlight *row // not among the batch's rows if no call has a Tracking
 
 	history, address *row // nil unless a call has BanTerms
 }
@@ -49,9 +49,9 @@ func (rs rows) groupOf(calls []*shared.Call) group {
 	op := &calls[0].Op
 	g := group{calls: calls, usage: rs.add(op.Limits.Zone, op)}
 	if shared.HasTracking(calls) {
-		g.marks = rs.add(op.Limits.Zone+store.InFlightSuffix, op)
+		g.inFlight = rs.add(op.Limits.Zone+store.InFlightSuffix, op)
 	} else {
-		g.marks = new(row)
+		g.inFlight = new(row)
 	}
 	if slices.ContainsFunc(calls, func(c *shared.Call) bool { return c.Op.BanTerms != nil }) {
 		g.history, g.address = rs.metadata(store.HistoryName, op), rs.metadata(store.AddressName, op)
@@ -62,9 +62,9 @@ func (rs rows) groupOf(calls []*shared.Call) group {
 // err is what keeps the group's calls from running.
 func (g group) err() error {
 	if g.history != nil {
-		return cmp.Or(g.usage.err, g.marks.err, g.history.err, g.address.err)
+		return cmp.Or(g.usage.err, g.inFlight.err, g.history.err, g.address.err)
 	}
-	return cmp.Or(g.usage.err, g.marks.err)
+	return cmp.Or(g.usage.err, g.inFlight.err)
 }
 
 // apply runs the calls, and leaves in the rows what is to be written.
@@ -73,14 +73,14 @@ func (g group) apply(clock int64) {
 		return
 	}
 	l, usageErr := ledger.Decode(g.calls[0].Op.Limits.Algorithm, g.usage.state)
-	marks, marksErr := ledger.DecodeInFlight(g.marks.state)
-	if err := cmp.Or(usageErr, marksErr); err != nil {
+	inFlight, inFlightErr := ledger.DecodeInFlight(g.inFlight.state)
+	if err := cmp.Or(usageErr, inFlightErr); err != nil {
 		if !slices.ContainsFunc(g.calls, func(c *shared.Call) bool { return c.Op.Kind == store.Reset }) {
 			g.usage.err = err
 			return
 		}
 		// A reset clears what cannot be read.
-		l, marks, g.usage.changed, g.marks.changed = new(ledger.Ledger), ledger.InFlightList{}, true, true
+		l, inFlight, g.usage.changed, g.inFlight.changed = new(ledger.Ledger), ledger.InFlightList{}, true, true
 	}
 
 	for _, call := range g.calls {
@@ -88,16 +88,16 @@ func (g group) apply(clock int64) {
 			g.ban(l, call, clock)
 			continue
 		}
-		g.usage.changed = l.Apply(marks.Screen(&call.Op, clock), clock, &call.Result) || g.usage.changed
+		g.usage.changed = l.Apply(inFlight.Screen(&call.Op, clock), clock, &call.Result) || g.usage.changed
 		if call.Op.Tracking != nil {
-			g.marks.changed = marks.Apply(&call.Op, &call.Result) || g.marks.changed
+			g.inFlight.changed = inFlight.Apply(&call.Op, &call.Result) || g.inFlight.changed
 		}
 	}
 	if g.usage.changed {
 		g.usage.state, g.usage.expires = l.Encode(make([]byte, 0, len(g.usage.state)+32)), l.Expires()
 	}
-	if g.marks.changed {
-		g.marks.state, g.marks.expires = marks.Encode()
+	if g.inFlight.changed {
+		g.inFlight.state, g.inFlight.expires = inFlight.Encode()
 	}
 }
 

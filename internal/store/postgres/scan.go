@@ -18,16 +18,16 @@ const scanStep = 256
 
 // Scan implements store.Scanner. It walks the primary key, and locks nothing.
 func (c *conn) Scan(ctx context.Context, limits *store.Limits, step store.Step) error {
-	stem, survey := stemOf(limits.Zone, limits), store.Op{Kind: store.Survey, Limits: limits}
+	prefix, survey := prefixOf(limits.Zone, limits), store.Op{Kind: store.Survey, Limits: limits}
 	var key store.Key
-	for after := stem; ; {
-		rows, clock, err := c.readAfter(ctx, after, stem+"g") // past every hexadecimal digit
+	for after := prefix; ; {
+		rows, clock, err := c.readAfter(ctx, after, prefix+"g") // past every hexadecimal digit
 		if err != nil {
 			return err
 		}
 		var found []store.Found
 		for _, r := range rows {
-			digest, _ := hex.DecodeString(strings.TrimPrefix(r.Key, stem))
+			digest, _ := hex.DecodeString(strings.TrimPrefix(r.Key, prefix))
 			if l, err := ledger.Decode(limits.Algorithm, r.State); err == nil && len(digest) == len(key) {
 				var result store.Result
 				l.Apply(&survey, clock, &result)
@@ -50,16 +50,16 @@ type scannedRow struct {
 }
 
 func (c *conn) readAfter(ctx context.Context, after, before string) (rows []scannedRow, clock int64, err error) {
-	var trip pgx.Batch
-	trip.Queue(begin)
-	trip.Queue(c.sql.settings)
-	trip.Queue(c.sql.scan, after, before, scanStep).Query(func(result pgx.Rows) (err error) {
+	var batch pgx.Batch
+	batch.Queue(begin)
+	batch.Queue(c.sql.settings)
+	batch.Queue(c.sql.scan, after, before, scanStep).Query(func(result pgx.Rows) (err error) {
 		rows, err = pgx.CollectRows(result, pgx.RowToStructByPos[scannedRow])
 		return err
 	})
-	trip.Queue(readClock).QueryRow(func(result pgx.Row) error { return result.Scan(&clock) })
-	trip.Queue("COMMIT")
-	err = c.db.SendBatch(ctx, &trip).Close()
+	batch.Queue(readClock).QueryRow(func(result pgx.Row) error { return result.Scan(&clock) })
+	batch.Queue("COMMIT")
+	err = c.db.SendBatch(ctx, &batch).Close()
 	if c.Clock != nil {
 		clock = c.Clock()
 	}

@@ -10,9 +10,9 @@ import (
 	"github.com/jackc/pgx/v5"
 )
 
-// A table's comment marks it as this store's and gives its version.
+// A table's comment identifies it as this store's and gives its version.
 const (
-	schemaMark    = "sliding_ratelimit schema "
+	schemaComment = "sliding_ratelimit schema "
 	schemaVersion = 1
 )
 
@@ -29,7 +29,7 @@ func schema(table string, durable bool) []string {
 	expires bigint NOT NULL,
 	state   bytea NOT NULL
 ) WITH (fillfactor = 50)`,
-		fmt.Sprintf(`COMMENT ON TABLE %s IS '%s%d'`, table, schemaMark, schemaVersion),
+		fmt.Sprintf(`COMMENT ON TABLE %s IS '%s%d'`, table, schemaComment, schemaVersion),
 	}
 }
 
@@ -46,11 +46,11 @@ func (b *backend) checkSchema(ctx context.Context, db querier) (logged bool, err
 	if err != nil {
 		return false, err
 	}
-	number, marked := strings.CutPrefix(comment, schemaMark)
+	number, ours := strings.CutPrefix(comment, schemaComment)
 	switch version, _ := strconv.Atoi(number); {
-	case !marked || version < 1:
+	case !ours || version < 1:
 		return false, fmt.Errorf("the table %s lacks the comment '%s%d', so it is left alone; name another table, or add the comment",
-			table, schemaMark, schemaVersion)
+			table, schemaComment, schemaVersion)
 	case version > schemaVersion:
 		return false, fmt.Errorf("the table %s has schema version %d, newer than this build's %d, so it is left alone; upgrade this node",
 			table, version, schemaVersion)
@@ -67,7 +67,7 @@ func (b *backend) ensureSchema(ctx context.Context, db *pgx.Conn) error {
 			return b.createSchema(ctx, tx)
 		})
 		if err != nil {
-			// Another node may have won the race in a way this one could not see yet.
+			// Another node may have won the race in a way this node could not see yet.
 			if _, again := b.checkSchema(ctx, db); again == nil {
 				err = nil
 			}
@@ -78,8 +78,8 @@ func (b *backend) ensureSchema(ctx context.Context, db *pgx.Conn) error {
 }
 
 func (b *backend) createSchema(ctx context.Context, tx pgx.Tx) error {
-	// Nodes that start together take turns.
-	if _, err := tx.Exec(ctx, `SELECT pg_advisory_xact_lock(hashtext($1::text))`, schemaMark); err != nil {
+	// Nodes that start together create it one at a time.
+	if _, err := tx.Exec(ctx, `SELECT pg_advisory_xact_lock(hashtext($1::text))`, schemaComment); err != nil {
 		return err
 	}
 	if _, err := b.checkSchema(ctx, tx); !errors.Is(err, pgx.ErrNoRows) {

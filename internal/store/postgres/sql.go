@@ -7,7 +7,7 @@ import (
 
 // locking is a pair of statements that take the keys in order as $1. The first
 // makes the rows exist, since a missing row cannot be locked. The second
-// returns those that are now locked.
+// returns the rows that are now locked.
 //
 // Every transaction that waits for rows does so in the order of their keys, so
 // none can deadlock.
@@ -29,7 +29,7 @@ func newStatements(o *Options) statements {
 
 	// Settings are local to the transaction, which is all that a pooler allows.
 	// The idle timeout frees the locks of a node that freezes while it holds
-	// them. Without the last, a plan made while the table was small would stay.
+	// them. Without enable_seqscan off, a plan made while the table was small would stay.
 	settings := fmt.Sprintf(`SELECT
 		set_config('lock_timeout', '%d', true),
 		set_config('idle_in_transaction_session_timeout', '%d', true),

@@ -16,7 +16,7 @@ import (
 // rowsAWrite bounds a statement whose work grows with the square of its rows.
 const rowsAWrite = 128
 
-var errContended = &shared.Retry{Cause: errors.New("another transaction holds the key's row"), Lane: contendedLane}
+var errContended = &shared.Retry{Cause: errors.New("another transaction holds the key's row"), Pipeline: contendedPipeline}
 
 var errStalled = errors.New("the server hung up while the node was stalled")
 
@@ -29,16 +29,16 @@ func (e commitError) Unwrap() error { return e.error }
 // which is errContended where the row could not be locked.
 func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locking) error {
 	locked, unlocked := rows{}, rows{}
-	var notes []note
+	var onMetadata []metadataCall
 	onUsage := make([]*shared.Call, 0, len(calls))
 	for _, call := range calls {
 		switch {
 		case call.Op.Kind != store.Metadata:
 			onUsage = append(onUsage, call)
 		case len(call.Op.Metadata.Writes) > 0:
-			notes = append(notes, locked.noteOf(call))
+			onMetadata = append(onMetadata, locked.metadataCallOf(call))
 		default:
-			notes = append(notes, unlocked.noteOf(call))
+			onMetadata = append(onMetadata, unlocked.metadataCallOf(call))
 		}
 	}
 	var groups []group
@@ -52,8 +52,8 @@ func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locki
 		for _, g := range groups {
 			g.apply(clock)
 		}
-		for _, n := range notes {
-			n.apply(clock)
+		for _, m := range onMetadata {
+			m.apply(clock)
 		}
 		err = c.commit(ctx, c.changesOf(locked), began)
 	}
@@ -64,8 +64,8 @@ func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locki
 	for _, g := range groups {
 		shared.SetErr(g.calls, g.err())
 	}
-	for _, n := range notes {
-		n.call.Err = n.err()
+	for _, m := range onMetadata {
+		m.call.Err = m.err()
 	}
 	return nil
 }
@@ -79,32 +79,32 @@ func (c *conn) rollBackFailure(ctx context.Context) {
 // prepare runs every statement on no keys, or pgx would spend two more round trips
 // of the first batch on preparing them. A batch meets any error again, and reports it.
 func (c *conn) prepare(ctx context.Context) {
-	var trip pgx.Batch
-	trip.Queue(begin)
-	trip.Queue(c.sql.settings)
+	var batch pgx.Batch
+	batch.Queue(begin)
+	batch.Queue(c.sql.settings)
 	for _, statement := range []string{c.sql.lockFree.insert, c.sql.lockFree.read, c.sql.lockAll.insert, c.sql.lockAll.read, c.sql.remove} {
-		trip.Queue(statement, []string{})
+		batch.Queue(statement, []string{})
 	}
-	trip.Queue(c.sql.write, []string{}, []int64{}, [][]byte{})
-	trip.Queue(readClock)
-	trip.Queue("COMMIT")
-	_ = c.db.SendBatch(ctx, &trip).Close()
+	batch.Queue(c.sql.write, []string{}, []int64{}, [][]byte{})
+	batch.Queue(readClock)
+	batch.Queue("COMMIT")
+	_ = c.db.SendBatch(ctx, &batch).Close()
 	c.rollBackFailure(ctx)
 }
 
 // lock begins the transaction and fills in the rows. It reads the clock only once it has the locks.
 func (c *conn) lock(ctx context.Context, locked, unlocked rows, locking locking) (clock int64, err error) {
 	keys := slices.Sorted(maps.Keys(locked))
-	var trip pgx.Batch
-	trip.Queue(begin)
-	trip.Queue(c.sql.settings)
-	trip.Queue(locking.insert, keys)
-	trip.Queue(locking.read, keys).Query(locked.fill)
+	var batch pgx.Batch
+	batch.Queue(begin)
+	batch.Queue(c.sql.settings)
+	batch.Queue(locking.insert, keys)
+	batch.Queue(locking.read, keys).Query(locked.fill)
 	if len(unlocked) > 0 {
-		trip.Queue(c.sql.read, slices.Collect(maps.Keys(unlocked))).Query(unlocked.fill)
+		batch.Queue(c.sql.read, slices.Collect(maps.Keys(unlocked))).Query(unlocked.fill)
 	}
-	trip.Queue(readClock).QueryRow(func(result pgx.Row) error { return result.Scan(&clock) })
-	err = c.db.SendBatch(ctx, &trip).Close()
+	batch.Queue(readClock).QueryRow(func(result pgx.Row) error { return result.Scan(&clock) })
+	err = c.db.SendBatch(ctx, &batch).Close()
 	if c.Clock != nil {
 		clock = c.Clock()
 	}
@@ -134,17 +134,17 @@ func (c *conn) commit(ctx context.Context, changes changes, began time.Time) err
 		return errStalled
 	}
 
-	var trip pgx.Batch
+	var batch pgx.Batch
 	for from := 0; from < len(changes.keys); from += rowsAWrite {
 		to := min(from+rowsAWrite, len(changes.keys))
-		trip.Queue(c.sql.write, changes.keys[from:to], changes.expires[from:to], changes.states[from:to])
+		batch.Queue(c.sql.write, changes.keys[from:to], changes.expires[from:to], changes.states[from:to])
 	}
 	if len(changes.removed) > 0 {
-		trip.Queue(c.sql.remove, changes.removed)
+		batch.Queue(c.sql.remove, changes.removed)
 	}
-	trip.Queue("COMMIT")
-	defer c.upkeep.note(changes)
-	if err := c.db.SendBatch(ctx, &trip).Close(); err != nil {
+	batch.Queue("COMMIT")
+	defer c.maintenance.recordWrites(changes)
+	if err := c.db.SendBatch(ctx, &batch).Close(); err != nil {
 		return commitError{err}
 	}
 	return nil

@@ -27,7 +27,7 @@ var deniedInScript = regexp.MustCompile(`^([A-Z]+) in a script: .*(?:can't run t
 
 var deniedAlone = regexp.MustCompile(`^NOPERM .*no permissions to run the '([a-z]+)' command`)
 
-// explain adds the mend to an error, if one is known, and takes out any password.
+// explain adds any known remedy to an error, and takes out any password.
 func explain(err error) error {
 	// A server that rejects AUTH as unknown quotes the arguments back.
 	text, _, quotes := strings.Cut(err.Error(), ", with args beginning with")

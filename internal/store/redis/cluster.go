@@ -28,8 +28,8 @@ const (
 	refreshTimeout = 5 * time.Second
 )
 
-// cluster routes each key to its master, whose address names the lane. A key with
-// no known master takes the lane "", whose server redirects or refuses it.
+// cluster routes each key to its master, whose address names the pipeline. A key with
+// no known master takes the pipeline "", whose server redirects or refuses it.
 type cluster struct {
 	*Options
 	slots atomic.Pointer[slotMap]
@@ -43,7 +43,7 @@ type slotMap struct {
 	masters [slotCount]string
 	nodes   []string // replicas too
 
-	// shards returns each master with a key of its own.
+	// shards returns each master with a key that it holds.
 	shards func() map[string]store.Key
 }
 
@@ -59,8 +59,8 @@ func (c *cluster) Route(key store.Key) string { return c.slots.Load().masters[sl
 
 func (c *cluster) Shards() map[string]store.Key { return c.slots.Load().shards() }
 
-func (c *cluster) Connections(lane string) int {
-	if slices.Contains(c.slots.Load().nodes, lane) {
+func (c *cluster) Connections(pipeline string) int {
+	if slices.Contains(c.slots.Load().nodes, pipeline) {
 		return maxConnections
 	}
 	return 0
@@ -68,12 +68,12 @@ func (c *cluster) Connections(lane string) int {
 
 func (c *cluster) Close() { c.cancel() }
 
-func (c *cluster) locate(ctx context.Context, lane string) (string, error) {
-	if lane == "" {
+func (c *cluster) locate(ctx context.Context, pipeline string) (string, error) {
+	if pipeline == "" {
 		return c.refresh(ctx)
 	}
-	c.doubt() // the last connection may have ended with the master
-	return lane, nil
+	c.invalidate() // the last connection may have ended with the master
+	return pipeline, nil
 }
 
 func (*cluster) replaced(string) bool { return false }
@@ -83,18 +83,18 @@ func (c *cluster) failed(address string, err error) error {
 	words := strings.Fields(err.Error())
 	redirect := len(words) == 3 && (words[0] == "MOVED" || words[0] == "ASK")
 	if !redirect || words[0] == "MOVED" {
-		c.doubt()
+		c.invalidate()
 	}
 	if !redirect {
 		return err
 	}
-	return &shared.Retry{Cause: err, Lane: reachable(words[2], address), Visit: words[0] == "ASK"}
+	return &shared.Retry{Cause: err, Pipeline: reachable(words[2], address), Temporary: words[0] == "ASK"}
 }
 
-func (c *cluster) doubt() {
+func (c *cluster) invalidate() {
 	select {
 	case c.stale <- struct{}{}:
-	default: // once is enough
+	default: // a refresh is already due
 	}
 }
 
@@ -112,7 +112,7 @@ func (c *cluster) keepFresh(ctx context.Context) {
 	}
 }
 
-// refresh reads the slots from any node, and returns the address of that one.
+// refresh reads the slots from any node, and returns the address of the node that answered.
 func (c *cluster) refresh(ctx context.Context) (string, error) {
 	type view struct {
 		slots  *slotMap
@@ -164,7 +164,7 @@ func newSlotMap(ranges []goredis.ClusterSlot, origin string) *slotMap {
 	return m
 }
 
-// findShards tries keys until each master has one.
+// findShards tries keys until each master has a key.
 func (m *slotMap) findShards() map[string]store.Key {
 	wanted := map[string]bool{}
 	for _, master := range m.masters {

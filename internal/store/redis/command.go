@@ -10,7 +10,7 @@ import (
 )
 
 // These keep a script from holding the server for more than a few milliseconds.
-// Work is counted in windows: an operation on a key does one for each of its rates.
+// Work is counted in windows: an operation on a key does one unit for each of its rates.
 const (
 	maxScriptKeys = 128
 	maxScriptWork = 256
@@ -18,18 +18,18 @@ const (
 
 // command is one command, and the calls that it answers.
 type command struct {
-	script     *script          // nil for a reset or a note
+	script     *script          // nil for a reset or metadata
 	keys       [][]*shared.Call // each key's calls
 	work       int
 	withSource bool // the server has forgotten the script
 }
 
-func (c *command) visiting() bool { return c.keys[0][0].Visiting }
+func (c *command) redirected() bool { return c.keys[0][0].Redirected }
 
 // pack puts calls into as few commands as the bounds allow.
 func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	scripted := make([]*shared.Call, 0, len(calls))
-	var apart [][]*shared.Call // these come after the key's other calls, whose marks are stored by then
+	var apart [][]*shared.Call // these come after the key's other calls, whose in-flight records are stored by then
 	var bans []*shared.Call
 	for i, call := range calls {
 		switch kind := call.Op.Kind; {
@@ -67,7 +67,7 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 // fitting returns how many of one key's calls fit into a script, and their work.
 func fitting(group []*shared.Call) (calls, work int) {
 	if shared.HasTracking(group) {
-		// Markings are never merged, so each is work of its own.
+		// Trackings are never merged, so each is work of its own.
 		group = group[:min(len(group), maxScriptWork/2)]
 		work = len(group)
 	}
@@ -81,8 +81,8 @@ func fitting(group []*shared.Call) (calls, work int) {
 	return calls, work
 }
 
-// keyNames returns the names of the keys, and after them those of their marks. A
-// proxy that routes by the first name thus keeps a key and its marks together.
+// keyNames returns the names of the keys, and then the names of their in-flight records.
+// A proxy that routes by the first name thus keeps a key and its records together.
 func (b *backend) keyNames(keys [][]*shared.Call) []any {
 	names := make([]any, len(keys))
 	for k, calls := range keys {
@@ -98,11 +98,11 @@ func (b *backend) keyNames(keys [][]*shared.Call) []any {
 func (b *backend) arguments(c *command) []any {
 	op := &c.keys[0][0].Op
 	if op.Kind == store.Metadata {
-		return b.noteArguments(op)
+		return b.metadataArguments(op)
 	}
 	names := b.keyNames(c.keys)
 	if op.BanTerms != nil {
-		names = append(names, b.noteName(store.HistoryName, op), b.noteName(store.AddressName, op))
+		names = append(names, b.metadataName(store.HistoryName, op), b.metadataName(store.AddressName, op))
 	}
 	if c.script == nil {
 		return append([]any{"del"}, names...)

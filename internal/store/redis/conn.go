@@ -17,16 +17,16 @@ var errReplaced = errors.New("the server is no longer the master")
 // conn runs batches on one server.
 type conn struct {
 	*backend
-	client        *goredis.Client
-	lane, address string
-	spoiled       bool
+	client            *goredis.Client
+	pipeline, address string
+	broken            bool
 }
 
-// Run implements shared.Conn. A batch is one pipeline, and another for whatever
+// Run implements shared.Conn. A batch is one round trip, and another for whatever
 // the server turned down without running it.
 func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 	if c.replaced(c.address) {
-		shared.SetErr(calls, &shared.Retry{Cause: errReplaced, Lane: c.lane})
+		shared.SetErr(calls, &shared.Retry{Cause: errReplaced, Pipeline: c.pipeline})
 		return false
 	}
 	for commands := c.pack(calls); len(commands) > 0; {
@@ -36,7 +36,7 @@ func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 			commands = append(commands, c.receive(sent[i], reply)...)
 		}
 	}
-	return !c.spoiled
+	return !c.broken
 }
 
 // send returns a reply for each command.
@@ -45,18 +45,18 @@ func (c *conn) send(ctx context.Context, commands []*command) []*goredis.Cmd {
 	for i, cmd := range commands {
 		replies[i] = goredis.NewCmd(ctx, c.arguments(cmd)...)
 	}
-	if len(commands) == 1 && !commands[0].visiting() {
+	if len(commands) == 1 && !commands[0].redirected() {
 		_ = c.client.Process(ctx, replies[0]) // the reply holds the error
 		return replies
 	}
-	pipeline := c.client.Pipeline()
+	pipe := c.client.Pipeline()
 	for i, cmd := range commands {
-		if cmd.visiting() {
-			pipeline.Do(ctx, "asking")
+		if cmd.redirected() {
+			pipe.Do(ctx, "asking")
 		}
-		_ = pipeline.Process(ctx, replies[i]) // only queues
+		_ = pipe.Process(ctx, replies[i]) // only queues
 	}
-	_, err := pipeline.Exec(ctx)
+	_, err := pipe.Exec(ctx)
 	for _, reply := range replies {
 		if reply.Err() == nil && reply.Val() == nil {
 			reply.SetErr(err)
@@ -66,11 +66,11 @@ func (c *conn) send(ctx context.Context, commands []*command) []*goredis.Cmd {
 }
 
 // receive hands a reply to the command's calls. It returns the commands to send
-// for those that have not run.
+// for the calls that have not run.
 func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 	switch err, first := reply.Err(), cmd.keys[0][0]; {
 	case first.Op.Kind == store.Metadata && (err == nil || errors.Is(err, goredis.Nil)):
-		first.Err = readNotes(first, reply.Val())
+		first.Err = readMetadata(first, reply.Val())
 	case first.Op.Kind == store.Metadata && goredis.HasErrorPrefix(err, "NOPERM"):
 		first.Err = shared.Deny(explain(err))
 	case err == nil && cmd.script == nil:
@@ -87,7 +87,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 		return c.pack(slices.Concat(cmd.keys...))
 	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.HasTracking(cmd.keys[0]):
 		// While a slot moves, a Cluster runs nothing on two of its keys. The count matters more
-		// than its marks, but a limit on running requests cannot do without them, nor can forgiving.
+		// than the in-flight records, but a limit on running requests cannot do without them, nor can forgiving.
 		var calls []*shared.Call
 		for _, call := range slices.Concat(cmd.keys...) {
 			if call.Op.ClaimsSlot() || call.Op.Kind == store.Forgive {
@@ -100,7 +100,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 		return c.pack(calls)
 	default:
 		_, replied := errors.AsType[goredis.Error](err)
-		c.spoiled = c.spoiled || !replied
+		c.broken = c.broken || !replied
 		shared.SetErr(slices.Concat(cmd.keys...), c.outcomeOf(err))
 	}
 	return nil
@@ -112,8 +112,8 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 func (c *conn) outcomeOf(err error) error {
 	text := err.Error()
 	if errors.Is(err, errClosed) || strings.Contains(text, "READONLY") || strings.HasPrefix(text, "NOAUTH") {
-		c.spoiled = true
-		return &shared.Retry{Cause: err, Lane: c.lane}
+		c.broken = true
+		return &shared.Retry{Cause: err, Pipeline: c.pipeline}
 	}
 	return c.failed(c.address, explain(err))
 }

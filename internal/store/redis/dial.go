@@ -75,7 +75,7 @@ func (o *Options) secure(ctx context.Context, socket net.Conn, address string) (
 }
 
 // watchableTLS lets go-redis look at the socket before it sends a call, to see
-// whether the server has hung up. It does not do that for a bare tls.Conn.
+// whether the server has hung up. It skips the check for a bare tls.Conn.
 type watchableTLS struct {
 	net.Conn
 	socket syscall.Conn
@@ -84,7 +84,7 @@ type watchableTLS struct {
 func (c watchableTLS) SyscallConn() (syscall.RawConn, error) { return c.socket.SyscallConn() }
 
 // firstAnswer asks servers in random order until one answers. It does not wait for
-// one to fail before it asks the next, since a frozen one would never do so.
+// a server to fail before it asks the next, since a frozen server never fails.
 func firstAnswer[T any](ctx context.Context, addresses []string, ask func(ctx context.Context, address string) (T, error)) (none T, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -97,14 +97,14 @@ func firstAnswer[T any](ctx context.Context, addresses []string, ask func(ctx co
 	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
 
 	for asked, failed := 0, 0; failed < len(addresses); {
-		var impatience <-chan time.Time
+		var askNext <-chan time.Time
 		if asked < len(addresses) {
 			go func(address string) {
 				answer, err := ask(ctx, address)
 				outcomes <- outcome{answer, err}
 			}(addresses[asked])
 			asked++
-			impatience = time.After(nextServerAfter)
+			askNext = time.After(nextServerAfter)
 		}
 		select {
 		case o := <-outcomes:
@@ -113,7 +113,7 @@ func firstAnswer[T any](ctx context.Context, addresses []string, ask func(ctx co
 			}
 			err = cmp.Or(err, o.err)
 			failed++
-		case <-impatience:
+		case <-askNext:
 		}
 	}
 	return none, explain(err)

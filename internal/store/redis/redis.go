@@ -2,7 +2,7 @@
 // standalone, behind Sentinel, or as a Cluster.
 //
 // It uses go-redis for the protocol on single connections, and not for its pools
-// or routing. Those would hide which server a call waits for, and for how long.
+// or routing. They would hide which server a call waits for, and for how long.
 package redis
 
 import (
@@ -33,7 +33,7 @@ func (o Options) Open(advise func(message string)) shared.Backend {
 	b := &backend{Options: o, advise: advise, scripts: [...]script{
 		algorithms.Log:     newScript(o.Prelude + lua.Log()),
 		algorithms.Counter: newScript(o.Prelude + lua.Counter()),
-	}, notesScript: o.Prelude + lua.Notes()}
+	}, metadataScript: o.Prelude + lua.Metadata()}
 	b.oneKeyAScript.Store(o.Cluster || o.Sharded)
 	switch {
 	case o.Cluster:
@@ -53,9 +53,9 @@ func newScript(source string) script { return script{source, goredis.NewScript(s
 type backend struct {
 	Options
 	topology
-	scripts       [2]script // by algorithm
-	notesScript   string    // too seldom used to be worth a hash
-	oneKeyAScript atomic.Bool
+	scripts        [2]script // by algorithm
+	metadataScript string    // too seldom used to be worth a hash
+	oneKeyAScript  atomic.Bool
 
 	advise  func(message string)
 	advised atomic.Bool
@@ -63,18 +63,18 @@ type backend struct {
 
 // topology is how the server of a key is found.
 type topology interface {
-	Route(key store.Key) (lane string)
+	Route(key store.Key) (pipeline string)
 	Shards() map[string]store.Key
-	Connections(lane string) int
+	Connections(pipeline string) int
 	Close()
 
-	// locate returns the address to which a lane should connect now.
-	locate(ctx context.Context, lane string) (address string, err error)
+	// locate returns the address to which a pipeline should connect now.
+	locate(ctx context.Context, pipeline string) (address string, err error)
 
 	// replaced reports whether the server at address is known to have a successor.
 	replaced(address string) bool
 
-	// failed hears of a call's error, and returns it or a shared.Retry.
+	// failed is given a call's error, and returns it or a shared.Retry.
 	failed(address string, err error) error
 }
 
@@ -94,8 +94,8 @@ func (*backend) LocksKeys() bool { return false }
 
 // Connect implements shared.Backend. It teaches the server the scripts, so that no
 // decision needs a second round trip for that.
-func (b *backend) Connect(ctx context.Context, lane string) (shared.Conn, error) {
-	address, err := b.locate(ctx, lane)
+func (b *backend) Connect(ctx context.Context, pipeline string) (shared.Conn, error) {
+	address, err := b.locate(ctx, pipeline)
 	if err != nil {
 		return nil, err
 	}
@@ -104,7 +104,7 @@ func (b *backend) Connect(ctx context.Context, lane string) (shared.Conn, error)
 		return nil, err
 	}
 	options.DB = b.DB
-	c := &conn{backend: b, client: goredis.NewClient(options), lane: lane, address: address}
+	c := &conn{backend: b, client: goredis.NewClient(options), pipeline: pipeline, address: address}
 
 	greeting := c.client.Pipeline()
 	for _, s := range b.scripts {
@@ -114,8 +114,8 @@ func (b *backend) Connect(ctx context.Context, lane string) (shared.Conn, error)
 	if !b.advised.Load() {
 		info = greeting.Info(ctx)
 	}
-	// A server may refuse these commands and still decide. One that has refused
-	// the login has had its connection closed.
+	// A server may refuse these commands and still decide. If it refuses the
+	// login, go-redis closes the connection.
 	if _, err := greeting.Exec(ctx); err != nil && c.client.PoolStats().IdleConns == 0 {
 		c.Close()
 		return nil, explain(err)
@@ -138,7 +138,7 @@ func (b *backend) keyName(zone string, op *store.Op) string {
 	return b.Prefix + ":" + formatVersion + ":" + zone + ":" + op.Limits.Algorithm.String() + ":{" + string(tag[:]) + "}"
 }
 
-func (b *backend) noteName(name string, op *store.Op) string {
+func (b *backend) metadataName(name string, op *store.Op) string {
 	tag := tagOf(op.Key)
 	return b.Prefix + ":" + formatVersion + ":" + store.MetadataZone(op.Limits.Zone, name) + ":{" + string(tag[:]) + "}"
 }

@@ -25,13 +25,13 @@ func (c *conn) Scan(ctx context.Context, limits *store.Limits, step store.Step) 
 		return errors.New("keys cannot be listed through a sharding proxy, which would ask one of its servers at best")
 	}
 	anyName := c.keyName(limits.Zone, &store.Op{Limits: limits})
-	stem := anyName[:strings.LastIndexByte(anyName, '{')+1]
+	prefix := anyName[:strings.LastIndexByte(anyName, '{')+1]
 	for cursor := uint64(0); ; {
-		names, next, err := c.client.Scan(ctx, cursor, globEscaper.Replace(stem)+"*", scanStep).Result()
+		names, next, err := c.client.Scan(ctx, cursor, globEscaper.Replace(prefix)+"*", scanStep).Result()
 		if err != nil {
 			return explain(err)
 		}
-		found, err := c.survey(ctx, limits, keysOf(names, stem))
+		found, err := c.survey(ctx, limits, keysOf(names, prefix))
 		if err != nil {
 			return err
 		}
@@ -45,9 +45,9 @@ func (c *conn) Scan(ctx context.Context, limits *store.Limits, step store.Step) 
 	}
 }
 
-func keysOf(names []string, stem string) (keys []store.Key) {
+func keysOf(names []string, prefix string) (keys []store.Key) {
 	for _, name := range names {
-		digest, err := base64.RawURLEncoding.DecodeString(strings.TrimSuffix(strings.TrimPrefix(name, stem), "}"))
+		digest, err := base64.RawURLEncoding.DecodeString(strings.TrimSuffix(strings.TrimPrefix(name, prefix), "}"))
 		if err == nil && len(digest) == len(store.Key{}) {
 			keys = append(keys, store.Key(digest))
 		}

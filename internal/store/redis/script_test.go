@@ -141,23 +141,23 @@ func TestBatchesOfRefundsAndTakesAgreeWithTheLedger(t *testing.T) {
 	}
 }
 
-func marking(call *shared.Call, id uint64) *shared.Call {
+func tracked(call *shared.Call, id uint64) *shared.Call {
 	call.Op.Tracking = &store.Tracking{InFlight: store.InFlight{ID: id, Amount: call.Op.Amount}, Life: minute, Read: true}
 	return call
 }
 
-func TestEachTakeOfABatchGetsItsOwnMark(t *testing.T) {
+func TestEachTakeOfABatchGetsItsOwnInFlightRecord(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	for _, algorithm := range []algorithms.Algorithm{algorithms.Log, algorithms.Counter} {
 		call := func(key byte) *shared.Call { return take(algorithm, key, 4, hour) }
-		first := marking(call(1), 1)
+		first := tracked(call(1), 1)
 		f.run(first)
 
-		removal, refused, other := marking(call(1), 1), marking(call(1), 5), marking(call(3), 6)
+		removal, refused, other := tracked(call(1), 1), tracked(call(1), 5), tracked(call(3), 6)
 		removal.Op.Kind, removal.Op.Amount, removal.Op.Receipt, removal.Op.Tracking.Amount = store.Settle, -1, first.Result.Receipt(), 0
 		other.Op.Cost = 5
-		got := f.run(call(2), marking(call(1), 2), call(1), other, marking(call(1), 3), marking(call(1), 4), refused, removal)
+		got := f.run(call(2), tracked(call(1), 2), call(1), other, tracked(call(1), 3), tracked(call(1), 4), refused, removal)
 		got += fmt.Sprint(" ", refused.Result.Pending, other.Result.Pending)
 		if want := "aaaraarr [3] [0]"; got != want {
 			t.Errorf("%s: got %s; want %s", algorithm, got, want)
@@ -165,30 +165,30 @@ func TestEachTakeOfABatchGetsItsOwnMark(t *testing.T) {
 	}
 }
 
-func TestOfOneIDsMarkingsInABatchTheLastStands(t *testing.T) {
+func TestOfOneIDsTrackingsInABatchTheLastStands(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	first := marking(take(algorithms.Log, 1, 1, hour), 1)
+	first := tracked(take(algorithms.Log, 1, 1, hour), 1)
 	f.run(first)
 	leaving := func(amount int64) *shared.Call {
-		call := marking(take(algorithms.Log, 1, 1, hour), 1)
+		call := tracked(take(algorithms.Log, 1, 1, hour), 1)
 		call.Op.Amount, call.Op.Tracking.InFlight = 0, store.InFlight{ID: 1, Amount: amount, Generation: first.Result.Generation, Time: f.now}
 		return call
 	}
 	for _, last := range []*shared.Call{leaving(1), leaving(0)} {
 		f.run(leaving(1), leaving(1), last)
 		if want := last.Op.Tracking.Amount; len(last.Result.Pending) != 1 || last.Result.Pending[0] != want {
-			t.Errorf("%v is open; want %d", last.Result.Pending, want)
+			t.Errorf("%v is pending; want %d", last.Result.Pending, want)
 		}
 	}
 }
 
-func TestMarkingsCountAsAScriptsWork(t *testing.T) {
+func TestTrackingsCountAsAScriptsWork(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	var calls []*shared.Call
 	for id := range uint64(1000) {
-		calls = append(calls, marking(take(algorithms.Log, 1, 999, hour), id+1))
+		calls = append(calls, tracked(take(algorithms.Log, 1, 999, hour), id+1))
 	}
 	f.server.Do("config", "resetstat")
 	f.run(calls...)
@@ -198,11 +198,11 @@ func TestMarkingsCountAsAScriptsWork(t *testing.T) {
 }
 
 // Nodes of several releases read these bytes.
-func TestTheFormatOfMarksNeverChanges(t *testing.T) {
+func TestTheFormatOfInFlightRecordsNeverChanges(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
 	const name = "srl:v1:auto_0123abcd:.open:log:{AQAAAAAAAAAAAAAAAAAAAA}"
-	call := marking(take(algorithms.Log, 1, 5, hour), 0x0807060504030201)
+	call := tracked(take(algorithms.Log, 1, 5, hour), 0x0807060504030201)
 	call.Op.Amount, call.Op.Tracking.InFlight = 0, store.InFlight{ID: call.Op.Tracking.ID, Amount: 1000, Slot: true, Generation: 9, Time: f.now}
 	f.run(call)
 	const want = "01" + "01" + "0102030405060708" + "09000000" + "e80300000000" + "00f031469601" + "60da32469601"
@@ -212,8 +212,8 @@ func TestTheFormatOfMarksNeverChanges(t *testing.T) {
 	}
 
 	f.server.Do("append", name, "x")
-	if got := f.run(marking(take(algorithms.Log, 1, 1, hour), 2)) + f.run(take(algorithms.Log, 1, 1, hour)); got != "fa" {
-		t.Errorf("corrupt marks must fail a take before it is charged, and no other: %s", got)
+	if got := f.run(tracked(take(algorithms.Log, 1, 1, hour), 2)) + f.run(take(algorithms.Log, 1, 1, hour)); got != "fa" {
+		t.Errorf("corrupt in-flight records must fail a take before it is charged, and no other: %s", got)
 	}
 }
 

@@ -24,7 +24,7 @@ const resubscribeAfter = 5 * time.Second
 type sentinels struct {
 	standalone
 	*Options
-	master atomic.Pointer[string] // by the latest word
+	master atomic.Pointer[string] // as last reported
 
 	mu        sync.Mutex
 	listeners map[string]context.CancelFunc // by address, for every Sentinel that is known
@@ -35,8 +35,8 @@ func newSentinels(o *Options) *sentinels {
 	return &sentinels{Options: o, listeners: map[string]context.CancelFunc{}}
 }
 
-// sighting is what one Sentinel knows.
-type sighting struct {
+// sentinelView is what one Sentinel reports.
+type sentinelView struct {
 	master    string
 	sentinels []string
 }
@@ -48,7 +48,7 @@ func (s *sentinels) locate(ctx context.Context, _ string) (string, error) {
 		return "", fmt.Errorf("asking the Sentinels for %s: %w", s.Sentinel, err)
 	}
 	s.listenTo(slices.Concat(s.Addresses, seen.sentinels))
-	s.master.CompareAndSwap(before, &seen.master) // news that came meanwhile is newer
+	s.master.CompareAndSwap(before, &seen.master) // an announcement that came meanwhile is newer
 	return *s.master.Load(), nil
 }
 
@@ -71,7 +71,7 @@ func (s *sentinels) connect(ctx context.Context, address string) (*goredis.Senti
 	return goredis.NewSentinelClient(options), nil
 }
 
-func (s *sentinels) ask(ctx context.Context, address string) (seen sighting, err error) {
+func (s *sentinels) ask(ctx context.Context, address string) (seen sentinelView, err error) {
 	client, err := s.connect(ctx, address)
 	if err != nil {
 		return seen, err
@@ -84,8 +84,8 @@ func (s *sentinels) ask(ctx context.Context, address string) (seen sighting, err
 	if err != nil {
 		return seen, err
 	}
-	seen = sighting{net.JoinHostPort(master[0], master[1]), []string{address}}
-	// A user who may not list the others makes do with those in the config.
+	seen = sentinelView{net.JoinHostPort(master[0], master[1]), []string{address}}
+	// A user who may not list the others makes do with the configured Sentinels.
 	for _, other := range client.Sentinels(ctx, s.Sentinel).Val() {
 		seen.sentinels = append(seen.sentinels, net.JoinHostPort(other["ip"], other["port"]))
 	}
@@ -120,7 +120,7 @@ func (s *sentinels) keepListening(ctx context.Context, address string) {
 	}
 }
 
-// listen follows one Sentinel's news until its connection fails.
+// listen follows one Sentinel's announcements until its connection fails.
 func (s *sentinels) listen(ctx context.Context, address string) {
 	ctx, hangUp := context.WithCancel(ctx)
 	defer hangUp()
@@ -129,10 +129,10 @@ func (s *sentinels) listen(ctx context.Context, address string) {
 		return
 	}
 	defer func() { _ = client.Close() }()
-	news := client.Subscribe(ctx, "+switch-master")
-	defer func() { _ = news.Close() }()
+	events := client.Subscribe(ctx, "+switch-master")
+	defer func() { _ = events.Close() }()
 	for {
-		message, err := news.ReceiveMessage(ctx)
+		message, err := events.ReceiveMessage(ctx)
 		if err != nil {
 			return
 		}

@@ -27,8 +27,8 @@ const (
 
 var errBadReply = errors.New("the script's reply is malformed")
 
-// runs splits one key's calls so that equal ones stay together. The script does
-// those at once, which makes a hot key nearly free.
+// runs splits one key's calls so that equal calls stay together. The script does
+// a run in one step, which makes a hot key nearly free.
 func runs(group []*shared.Call) iter.Seq[[]*shared.Call] {
 	return func(yield func([]*shared.Call) bool) {
 		for len(group) > 0 {
@@ -55,15 +55,16 @@ func merges(a, b *store.Op) bool {
 	return a.Kind == store.Take || a.Kind == store.Settle && a.Amount < 0 && *a.Receipt == *b.Receipt
 }
 
-// encode appends ARGV to args. The clock is 0 for the server's. Calendar windows get the periods around nearly.
-func encode(args []any, clock, nearly int64, keys [][]*shared.Call) []any {
+// encode appends ARGV to args. A clock of 0 has the script ask the server, so calendar
+// windows get the periods around nodeTime, which is close to the server's.
+func encode(args []any, clock, nodeTime int64, keys [][]*shared.Call) []any {
 	var lists [][]byte
 	var list []byte
 	listOfKey := make([]byte, len(keys))
 	for k, calls := range keys {
 		list = list[:0]
 		for run := range runs(calls) {
-			list = appendOperation(list, &run[0].Op, len(run), nearly)
+			list = appendOperation(list, &run[0].Op, len(run), nodeTime)
 		}
 		i := slices.IndexFunc(lists, func(known []byte) bool { return bytes.Equal(known, list) })
 		if i < 0 {
@@ -75,10 +76,10 @@ func encode(args []any, clock, nearly int64, keys [][]*shared.Call) []any {
 	for _, list := range lists {
 		args = append(args, list)
 	}
-	if markings := encodeMarkings(keys); markings != nil {
-		args = append(args, markings)
+	if trackings := encodeTrackings(keys); trackings != nil {
+		args = append(args, trackings)
 	}
-	// Of a key's bans in one script at most one begins, so the first one's terms serve for all.
+	// Of a key's bans in one script at most one begins, so the first ban's terms serve for all.
 	if terms := keys[0][0].Op.BanTerms; terms != nil {
 		address, _ := terms.Address.MarshalText() // it never fails, and is empty for the zero Prefix
 		args = append(args, address)
@@ -89,7 +90,7 @@ func encode(args []any, clock, nearly int64, keys [][]*shared.Call) []any {
 	return args
 }
 
-func appendOperation(buf []byte, op *store.Op, times int, nearly int64) []byte {
+func appendOperation(buf []byte, op *store.Op, times int, nodeTime int64) []byte {
 	receipt, limits, life := op.Receipt, op.Limits, op.Terms.Life
 	if op.BanTerms != nil {
 		life = store.HistoryLasts
@@ -103,7 +104,7 @@ func appendOperation(buf []byte, op *store.Op, times int, nearly int64) []byte {
 	for i, w := range limits.Windows {
 		buf = appendNumbers(buf, w.Size, w.Limit, receipt.Stamps[i])
 		if calendar.IsSize(w.Size) {
-			buf = appendNumbers(buf, limits.Calendar.Around(w.Size, nearly)[:]...)
+			buf = appendNumbers(buf, limits.Calendar.Around(w.Size, nodeTime)[:]...)
 		}
 	}
 	return buf
@@ -143,7 +144,7 @@ func decode(keys [][]*shared.Call, reply any, outcome func(error) error) (rest [
 		for run := range runs(keys[k]) {
 			r.readRun(run, clock)
 		}
-		if r.bad || !readMarks(keys[k], r.packed) {
+		if r.bad || !readInFlight(keys[k], r.packed) {
 			shared.SetErr(keys[k], errBadReply)
 		}
 	}
@@ -200,7 +201,7 @@ func (r *reader) readRun(run []*shared.Call, clock int64) {
 }
 
 // rewind turns the state after a run into what one of its takes would have seen
-// alone, given how many were admitted after it. That is negative for a refusal.
+// alone, given how many were admitted after it. admittedLater is negative for a refusal.
 func rewind(result *store.Result, op *store.Op, admittedLater int64) {
 	result.OK = admittedLater >= 0
 	if result.OK && op.ClaimsSlot() {

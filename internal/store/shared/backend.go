@@ -11,26 +11,26 @@ import (
 // Backend knows one kind of server. It keeps no queue and sets no deadlines, and
 // is safe for concurrent use.
 //
-// Calls travel in lanes, which the backend names. A lane leads to one server, and
-// has its own queue, connections and health. The lane that a store with one
-// server routes to is named "".
+// Calls travel in pipelines, which the backend names. A pipeline leads to one server,
+// and has its own queue, connections and health. A store with one server routes to
+// the pipeline named "".
 type Backend interface {
-	// Route returns the lane to the server that holds key. It must not block.
-	Route(key store.Key) (lane string)
+	// Route returns the pipeline to the server that holds key. It must not block.
+	Route(key store.Key) (pipeline string)
 
-	// Shards returns each server's lane, with a key that takes it. It returns none
-	// while the servers are still to be found.
+	// Shards returns each server's pipeline, with a key that is routed to it. It returns
+	// none while the servers are still to be found.
 	Shards() map[string]store.Key
 
-	// Connections returns the most that a lane may have, or 0 if its server is gone.
-	Connections(lane string) int
+	// Connections returns how many connections a pipeline may have, or 0 if its server is gone.
+	Connections(pipeline string) int
 
 	// LocksKeys reports whether a batch holds its keys from one round trip to the
 	// next. Two batches in flight then never share a key.
 	LocksKeys() bool
 
 	// Connect opens a connection. Once ctx ends, nothing on it may block.
-	Connect(ctx context.Context, lane string) (Conn, error)
+	Connect(ctx context.Context, pipeline string) (Conn, error)
 
 	// Close is called last, when every connection is closed.
 	Close()
@@ -39,7 +39,7 @@ type Backend interface {
 // Conn is one connection. It is used by one goroutine, with the context that it
 // was opened with.
 type Conn interface {
-	// Run gives every call its Result or its Err, and never repeats one that may
+	// Run gives every call its Result or its Err, and never repeats a call that may
 	// have run. It leaves the slice as it is, and reports whether the connection
 	// can be used again.
 	Run(ctx context.Context, calls []*Call) (usable bool)
@@ -56,28 +56,28 @@ type Call struct {
 	Result store.Result
 	Err    error
 
-	// Probe marks a call that tests its zone. Nothing wrong with another zone may fail it.
+	// Probe is set for a call that tests its zone. Nothing wrong with another zone may fail it.
 	Probe bool
 
-	// Visiting marks a call that a Retry with Visit sent to this lane.
-	Visiting bool
+	// Redirected is set for a call that a Temporary Retry sent to this pipeline.
+	Redirected bool
 
-	queued, deadline time.Duration // on the calm clock
+	queued, deadline time.Duration // on the deadline clock
 	dials            int           // how many connections had been begun when it was queued
 	retries          int
-	boarded          bool // the server may have it
+	sent             bool // the server may have it
 	released         bool // its caller has had an answer, if only a timeout
 	done             chan error
 }
 
 // Retry is the Err of a call that certainly did not run, and may well run on
-// another connection or in another lane.
+// another connection or in another pipeline.
 type Retry struct {
-	Cause error
-	Lane  string
+	Cause    error
+	Pipeline string
 
-	// Visit says that the key is on its way to that lane, and is not routed there yet.
-	Visit bool
+	// Temporary says that the key is moving to the Pipeline's server, and is not routed there yet.
+	Temporary bool
 
 	// Stalled says that the server hung up because the node was too slow.
 	Stalled bool
@@ -102,8 +102,8 @@ type address struct {
 
 func (c *Call) address() address { return address{c.Op.Key, KeyspaceOf(c.Op.Limits)} }
 
-// GroupByKey splits calls, none of which is a Note, into groups that each address one stored key, so
-// that a backend can read and write it once. It keeps their order.
+// GroupByKey splits calls into groups that each address one stored key, so that a backend
+// can read and write the key once. It keeps their order. No call may be for metadata.
 func GroupByKey(calls []*Call) [][]*Call {
 	groups := make([][]*Call, 0, len(calls))
 	if len(calls) == 1 {
@@ -121,7 +121,7 @@ func GroupByKey(calls []*Call) [][]*Call {
 	return groups
 }
 
-// HasTracking reports whether any of the calls has one.
+// HasTracking reports whether any of the calls has a Tracking.
 func HasTracking(calls []*Call) bool {
 	return slices.ContainsFunc(calls, func(c *Call) bool { return c.Op.Tracking != nil })
 }

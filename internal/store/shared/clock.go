@@ -6,80 +6,80 @@ import (
 )
 
 const (
-	// beat is how often a busy store looks at its deadlines.
-	beat = 4 * time.Millisecond
+	// tickInterval is how often a busy store looks at its deadlines.
+	tickInterval = 4 * time.Millisecond
 
-	// longestBeat allows for the timers of a calm node. Any more is the node's own delay.
-	longestBeat = 6 * time.Millisecond
+	// longestTick allows for timer jitter. Any more is the node's own delay.
+	longestTick = 6 * time.Millisecond
 
-	// mostOwed bounds how long a node's past delays slow its clock.
-	mostOwed = 500 * time.Millisecond
+	// maxDebt bounds how long a node's past delays slow its clock.
+	maxDebt = 500 * time.Millisecond
 )
 
-// calmClock tells how long the node has been able to listen to its store. It
-// keeps real time on a calm node. On one that is short of CPU, or was suspended,
-// an answer may lie unread for long, and that time must not count as the store's.
+// deadlineClock tells how long the node has been able to listen to its store. It keeps
+// real time unless the node is short of CPU or was suspended. An answer may then lie
+// unread for long, and the node's delay must not count against the store.
 //
-// A node that was held up then hands the store all that came meanwhile at once.
-// That backlog is its own doing too, so the clock runs at half speed until it has
-// given the store as much time again.
-type calmClock struct {
-	counted, owed time.Duration
-	lastBeat      time.Time
+// After a stall, the node sends the store all its waiting calls at once. The burst
+// is the node's doing too, so the clock runs at half speed until it has given the
+// store as much time as the stall took.
+type deadlineClock struct {
+	counted, debt time.Duration
+	lastTick      time.Time
 }
 
-// since returns the time since the last beat, and how much of that is the node's own delay or is repaid.
-func (c *calmClock) since() (elapsed, late, repaid time.Duration) {
-	elapsed = time.Since(c.lastBeat)
-	late = max(0, elapsed-longestBeat)
-	return elapsed, late, min(c.owed, (elapsed-late)/2)
+// since returns the time since the last tick, the node's own delay within it, and the debt repaid.
+func (c *deadlineClock) since() (elapsed, late, repaid time.Duration) {
+	elapsed = time.Since(c.lastTick)
+	late = max(0, elapsed-longestTick)
+	return elapsed, late, min(c.debt, (elapsed-late)/2)
 }
 
-func (c *calmClock) now() time.Duration {
+func (c *deadlineClock) now() time.Duration {
 	elapsed, late, repaid := c.since()
 	return c.counted + elapsed - late - repaid
 }
 
-func (c *calmClock) beat() {
+func (c *deadlineClock) tick() {
 	late := c.advance()
-	c.owed = min(c.owed+late, mostOwed)
+	c.debt = min(c.debt+late, maxDebt)
 }
 
-// wake is the first beat after a time with no work, which was no delay.
-func (c *calmClock) wake() {
+// wake is the first tick after an idle time, which does not count as a delay.
+func (c *deadlineClock) wake() {
 	idle := c.advance()
-	c.owed = max(0, c.owed-idle)
+	c.debt = max(0, c.debt-idle)
 }
 
-func (c *calmClock) advance() (late time.Duration) {
+func (c *deadlineClock) advance() (late time.Duration) {
 	elapsed, late, repaid := c.since()
-	c.counted, c.owed, c.lastBeat = c.counted+elapsed-late-repaid, c.owed-repaid, c.lastBeat.Add(elapsed)
+	c.counted, c.debt, c.lastTick = c.counted+elapsed-late-repaid, c.debt-repaid, c.lastTick.Add(elapsed)
 	return late
 }
 
-// pulse sends each beat through a pipe. A timer would not do: Go runs timers ahead
-// of the thousands of ready sockets behind which a store's answer has to wait.
-type pulse struct {
+// pipeTicker sends each tick through a pipe. A timer would not do: Go runs timers
+// ahead of the thousands of ready sockets behind which a store's answer has to wait.
+type pipeTicker struct {
 	reader, writer *os.File
 	timer          *time.Timer
 	signal         [1]byte
 }
 
-// wait returns after one beat, and whatever the node needs to notice that.
-func (p *pulse) wait() {
+// wait returns after one tick, plus the time that the node takes to notice it.
+func (p *pipeTicker) wait() {
 	if p.timer != nil {
-		p.timer.Reset(beat)
+		p.timer.Reset(tickInterval)
 	} else if reader, writer, err := os.Pipe(); err == nil {
 		p.reader, p.writer = reader, writer
-		p.timer = time.AfterFunc(beat, func() { _, _ = writer.Write([]byte{0}) })
+		p.timer = time.AfterFunc(tickInterval, func() { _, _ = writer.Write([]byte{0}) })
 	} else {
-		time.Sleep(beat) // a flood has used up the process's files
+		time.Sleep(tickInterval) // a flood has used up the process's files
 		return
 	}
 	_, _ = p.reader.Read(p.signal[:])
 }
 
-func (p *pulse) close() {
+func (p *pipeTicker) close() {
 	if p.timer != nil {
 		_, _ = p.reader.Close(), p.writer.Close()
 	}

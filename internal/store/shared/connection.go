@@ -13,10 +13,10 @@ const (
 	// lead to another server by then, while the first attempt hangs on a frozen one.
 	redialAfter = time.Second
 
-	// maxDials attempts may be under way for a lane with no connection.
+	// maxDials attempts may be under way for a pipeline with no connection.
 	maxDials = 8
 
-	// sparePause follows a spare connection that the server would not take.
+	// sparePause is the back-off after the server refuses a spare connection.
 	sparePause = 10 * time.Second
 )
 
@@ -25,136 +25,136 @@ type state uint8
 const (
 	dialing state = iota
 	idle
-	flying
+	sending
 	dropped
 )
 
-// connection is a lane's view of a Conn, and of the goroutine that runs it.
+// connection is a pipeline's view of a Conn, and of the goroutine that runs it.
 type connection struct {
 	number int // counts the session's connections
 	state  state
 	since  time.Duration // when it began to dial, or its batch left
-	flight flight
+	batch  batch
 	wake   chan struct{}
 	cancel context.CancelCauseFunc
 }
 
-func (c *connection) depart(now time.Duration) {
-	c.state, c.since = flying, now
+// startSending has the connection's goroutine take a batch.
+func (c *connection) startSending(now time.Duration) {
+	c.state, c.since = sending, now
 	c.wake <- struct{}{}
 }
 
 // connectTimeout has room for the many round trips of a handshake.
 func (s *Store) connectTimeout() time.Duration { return 5*time.Second + 2*s.Timeout }
 
-func (l *lane) errConnectTimeout() error {
-	return fmt.Errorf("no connection within %s", l.connectTimeout())
+func (p *pipeline) errConnectTimeout() error {
+	return fmt.Errorf("no connection within %s", p.connectTimeout())
 }
 
-// redial is for a lane that has no connection yet.
-func (l *lane) redial() {
-	n := len(l.connections)
-	if n == 0 || n < maxDials && l.clock.now()-l.connections[n-1].since >= redialAfter {
-		l.dial()
+// redial is for a pipeline that has no connection yet.
+func (p *pipeline) redial() {
+	n := len(p.connections)
+	if n == 0 || n < maxDials && p.clock.now()-p.connections[n-1].since >= redialAfter {
+		p.dial()
 	}
 }
 
-// wantedConnections is one for each batch that should be in flight.
-func (l *lane) wantedConnections() int {
-	most := l.backend.Connections(l.name)
-	flights := l.pace.flights(most)
-	if flights == 1 && l.pace.hadFullBatch && most > 1 && !l.backend.LocksKeys() {
+// wantedConnections returns how many batches should be in flight.
+func (p *pipeline) wantedConnections() int {
+	most := p.backend.Connections(p.name)
+	depth := p.window.depth(most)
+	if depth == 1 && p.window.hadFullBatch && most > 1 && !p.backend.LocksKeys() {
 		return 2
 	}
-	return flights
+	return depth
 }
 
-// hasSurplus reports whether a connection should go. Some more than are wanted
-// may stay, or a round trip that wavers would keep opening and closing them.
-func (l *lane) hasSurplus() bool {
-	made := len(l.connections) - l.count(dialing)
-	return made > 1 && (made > l.backend.Connections(l.name) || made > 2*l.wantedConnections())
+// hasSurplus reports whether a connection should go. A few extra may
+// stay, or a round trip that wavers would keep opening and closing them.
+func (p *pipeline) hasSurplus() bool {
+	made := len(p.connections) - p.count(dialing)
+	return made > 1 && (made > p.backend.Connections(p.name) || made > 2*p.wantedConnections())
 }
 
 // dialSpares connects ahead of need, so that no batch waits for a handshake.
-func (l *lane) dialSpares() {
-	for missing := l.wantedConnections() - len(l.connections); missing > 0 && time.Now().After(l.noSparesUntil); missing-- {
-		l.dial()
+func (p *pipeline) dialSpares() {
+	for missing := p.wantedConnections() - len(p.connections); missing > 0 && time.Now().After(p.noSparesUntil); missing-- {
+		p.dial()
 	}
 }
 
-func (l *lane) dial() {
+func (p *pipeline) dial() {
 	ctx, cancel := context.WithCancelCause(context.Background())
-	l.dials++
-	c := &connection{number: l.dials, since: l.clock.now(), wake: make(chan struct{}, 1), cancel: cancel}
-	l.connections = append(l.connections, c)
-	l.workers.Go(func() { l.serve(ctx, c) })
+	p.dials++
+	c := &connection{number: p.dials, since: p.clock.now(), wake: make(chan struct{}, 1), cancel: cancel}
+	p.connections = append(p.connections, c)
+	p.workers.Go(func() { p.serve(ctx, c) })
 }
 
 // serve is a connection's goroutine.
-func (l *lane) serve(ctx context.Context, c *connection) {
-	conn, err := l.backend.Connect(ctx, l.name)
-	l.dialed(c, err)
+func (p *pipeline) serve(ctx context.Context, c *connection) {
+	conn, err := p.backend.Connect(ctx, p.name)
+	p.dialed(c, err)
 	if err != nil {
 		return
 	}
 	defer conn.Close()
-	for last := 0; ; {
+	for lastSize := 0; ; {
 		select {
 		case <-c.wake:
-			if last > 1 {
+			if lastSize > 1 {
 				runtime.Gosched() // lets the requests that are about to ask join the batch
 			}
-			last = l.fly(ctx, c, conn)
+			lastSize = p.send(ctx, c, conn)
 		case <-ctx.Done():
 			return
 		}
 	}
 }
 
-func (l *lane) dialed(c *connection, err error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+func (p *pipeline) dialed(c *connection, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	switch {
 	case c.state == dropped:
 	case err != nil:
-		l.failedToConnect(c, err)
-	case l.count(idle)+l.count(flying) >= l.wantedConnections():
-		l.drop(c, nil) // a later attempt came first
+		p.failedToConnect(c, err)
+	case p.count(idle)+p.count(sending) >= p.wantedConnections():
+		p.drop(c, nil) // a later attempt came first
 	default:
-		if l.reconnectBy > c.since {
-			l.excuse(min(l.clock.now(), l.reconnectBy) - c.since)
+		if p.reconnectBy > c.since {
+			p.extendDeadlines(min(p.clock.now(), p.reconnectBy) - c.since)
 		}
-		c.state, l.probesFrom, l.reconnectBy = idle, 0, 0
-		l.dispatch()
+		c.state, p.probesFrom, p.reconnectBy = idle, 0, 0
+		p.dispatch()
 	}
 }
 
-// excuse gives the queued calls more time.
-func (l *lane) excuse(d time.Duration) {
-	l.queue.sift(func(c *Call) bool {
+func (p *pipeline) extendDeadlines(d time.Duration) {
+	p.queue.filter(func(c *Call) bool {
 		c.deadline += d
 		return true
 	})
 }
 
-func (l *lane) failedToConnect(c *connection, err error) {
-	l.drop(c, err)
-	if l.connected() {
-		l.noSparesUntil = time.Now().Add(sparePause)
+func (p *pipeline) failedToConnect(c *connection, err error) {
+	p.drop(c, err)
+	if p.connected() {
+		p.noSparesUntil = time.Now().Add(sparePause)
 		return
 	}
-	l.probesFrom, l.reconnectBy = 0, 0
-	l.failQueue(err)
+	p.probesFrom, p.reconnectBy = 0, 0
+	p.failQueue(err)
 }
 
-// drop closes a connection. Its goroutine still lands any batch that it has.
-func (l *lane) drop(c *connection, cause error) {
+// drop closes a connection. Its goroutine still completes any batch that it has.
+func (p *pipeline) drop(c *connection, cause error) {
 	c.cancel(cause)
-	l.forget(c)
+	p.forget(c)
 }
 
-func (l *lane) forget(c *connection) {
+func (p *pipeline) forget(c *connection) {
 	c.state = dropped
-	l.connections = slices.DeleteFunc(l.connections, func(other *connection) bool { return other == c })
+	p.connections = slices.DeleteFunc(p.connections, func(other *connection) bool { return other == c })
 }

@@ -8,15 +8,15 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// health is which zones each shard can decide. Only probes change that; a failed
+// health is which zones each shard can decide. Only probes change it; a failed
 // call merely starts them. So nothing that is wrong with one key or one client
 // can take a store down, and no request is spent to find out whether it is back.
 type health struct {
 	// zones counts the configs that have each zone.
 	zones map[Keyspace]int
 
-	// inquiries has the shards that are being probed.
-	inquiries map[string]*inquiry
+	// checks has the shards that are being probed.
+	checks map[string]*healthCheck
 
 	// ended has each shard's last outage that is over, for some zones at least.
 	ended map[string]span
@@ -24,37 +24,37 @@ type health struct {
 
 type span struct{ from, to time.Time }
 
-// inquiry lasts from a shard's first failed call until all is well again.
-type inquiry struct {
-	suspects map[Keyspace]suspect
+// healthCheck lasts from a shard's first failed call until all is well again.
+type healthCheck struct {
+	failures map[Keyspace]failure
 	outage   *outage // nil until probes fail
 }
 
-type suspect struct {
+type failure struct {
 	key   store.Key
 	cause error // nil for a check at start
 }
 
-// outage covers every zone but those that have been seen to work, so that one
+// outage covers every zone that has not been seen to work, so that a zone
 // which a reload adds does not wait for a store that is known to be down.
 type outage struct {
-	began  time.Time
-	spared map[Keyspace]bool
+	began   time.Time
+	working map[Keyspace]bool
 
-	// zone and key are those of the call that failed first.
+	// zone and key are from the call that failed first.
 	zone Keyspace
 	key  store.Key
 }
 
 func newHealth() health {
-	return health{zones: map[Keyspace]int{}, inquiries: map[string]*inquiry{}, ended: map[string]span{}}
+	return health{zones: map[Keyspace]int{}, checks: map[string]*healthCheck{}, ended: map[string]span{}}
 }
 
-func (q *inquiry) covers(zone Keyspace) bool {
-	return q != nil && q.outage != nil && !q.outage.spared[zone]
+func (h *healthCheck) covers(zone Keyspace) bool {
+	return h != nil && h.outage != nil && !h.outage.working[zone]
 }
 
-func (h *health) isDown(shard string, zone Keyspace) bool { return h.inquiries[shard].covers(zone) }
+func (h *health) isDown(shard string, zone Keyspace) bool { return h.checks[shard].covers(zone) }
 
 // Serve says that a config has the zone, so that probes test it too.
 func (s *Store) Serve(zone Keyspace) (cancel func()) {
@@ -75,8 +75,8 @@ func (s *Store) Serve(zone Keyspace) (cancel func()) {
 func (s *Store) Up(zone Keyspace) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, q := range s.health.inquiries {
-		if q.covers(zone) {
+	for _, h := range s.health.checks {
+		if h.covers(zone) {
 			return false
 		}
 	}
@@ -84,7 +84,7 @@ func (s *Store) Up(zone Keyspace) bool {
 }
 
 // LastOutage returns how long the shard that holds key was last down, and how long ago
-// that ended. It has lasted no time if there was none.
+// it came back. lasted is 0 if the shard was never down.
 func (s *Store) LastOutage(key store.Key) (lasted, ago time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -100,7 +100,7 @@ func (s *Store) Check() {
 	zones := s.servedZones()
 	check := func(key store.Key) {
 		for _, zone := range zones {
-			s.suspect(zone, key, nil)
+			s.requestProbe(zone, key, nil)
 		}
 	}
 	go func() {
@@ -128,49 +128,49 @@ func (s *Store) servedZones() []Keyspace {
 	return slices.Collect(maps.Keys(s.health.zones))
 }
 
-// suspect has the zone probed on the shard that holds key.
-func (s *Store) suspect(zone Keyspace, key store.Key, cause error) {
+// requestProbe has the zone probed on the shard that holds key.
+func (s *Store) requestProbe(zone Keyspace, key store.Key, cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed() {
 		return
 	}
 	shard := s.openSession().backend.Route(key)
-	q := s.health.inquiries[shard]
-	if q == nil {
-		q = &inquiry{suspects: map[Keyspace]suspect{}}
-		s.health.inquiries[shard] = q
-		go s.inquire(shard, q)
+	h := s.health.checks[shard]
+	if h == nil {
+		h = &healthCheck{failures: map[Keyspace]failure{}}
+		s.health.checks[shard] = h
+		go s.runHealthCheck(shard, h)
 	}
-	if !q.covers(zone) && q.suspects[zone].cause == nil {
-		q.suspects[zone] = suspect{key, cause}
+	if !h.covers(zone) && h.failures[zone].cause == nil {
+		h.failures[zone] = failure{key, cause}
 	}
 }
 
-// next returns what an inquiry has to look into, and ends it if that is nothing.
-func (s *Store) next(shard string, q *inquiry) (suspects map[Keyspace]suspect, o *outage) {
+// next returns the failures that a health check has to probe, and ends the check if it has no work.
+func (s *Store) next(shard string, h *healthCheck) (failures map[Keyspace]failure, o *outage) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	suspects, q.suspects = q.suspects, map[Keyspace]suspect{}
-	if len(suspects) == 0 && q.outage == nil {
-		delete(s.health.inquiries, shard)
+	failures, h.failures = h.failures, map[Keyspace]failure{}
+	if len(failures) == 0 && h.outage == nil {
+		delete(s.health.checks, shard)
 	}
-	return suspects, q.outage
+	return failures, h.outage
 }
 
-// setOutage replaces an inquiry's outage, which is never changed in place.
-func (s *Store) setOutage(shard string, q *inquiry, o *outage, cause error) {
+// setOutage replaces a health check's outage, which is never changed in place.
+func (s *Store) setOutage(shard string, h *healthCheck, o *outage, cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// What failed before this has been accounted for, or dates from the outage.
-	covered := func(zone Keyspace, _ suspect) bool { return q.covers(zone) }
-	maps.DeleteFunc(q.suspects, covered)
-	if q.outage != nil && cause == nil {
-		s.health.ended[shard] = span{q.outage.began, s.probeClock.now()}
+	// Earlier failures have been accounted for, or date from the outage.
+	covered := func(zone Keyspace, _ failure) bool { return h.covers(zone) }
+	maps.DeleteFunc(h.failures, covered)
+	if h.outage != nil && cause == nil {
+		s.health.ended[shard] = span{h.outage.began, s.probeClock.now()}
 	}
-	q.outage = o
-	maps.DeleteFunc(q.suspects, covered)
-	if cause != nil && len(o.spared) == 0 && s.session != nil {
-		s.session.lane(shard).hangUp(cause)
+	h.outage = o
+	maps.DeleteFunc(h.failures, covered)
+	if cause != nil && len(o.working) == 0 && s.session != nil {
+		s.session.pipeline(shard).hangUp(cause)
 	}
 }

@@ -17,7 +17,7 @@ const (
 	quickProbe = 50 * time.Millisecond
 	slowProbe  = 250 * time.Millisecond
 
-	// probeSuffix makes a zone's name into one that no zone can have, and that a
+	// probeSuffix makes a zone's name into a name that no zone can have, and that a
 	// right to the zone's keys still covers.
 	probeSuffix = ":.probe"
 
@@ -31,15 +31,15 @@ type probeClock struct {
 	after func(time.Duration) <-chan time.Time
 }
 
-// inquire is an inquiry's goroutine.
-func (s *Store) inquire(shard string, q *inquiry) {
+// runHealthCheck is a health check's goroutine.
+func (s *Store) runHealthCheck(shard string, h *healthCheck) {
 	for round := 0; ; round++ {
-		suspects, o := s.next(shard, q)
+		failures, o := s.next(shard, h)
 		switch {
-		case len(suspects) == 0 && o == nil:
+		case len(failures) == 0 && o == nil:
 			return
-		case len(suspects) > 0:
-			o = s.examine(shard, q, suspects, o)
+		case len(failures) > 0:
+			o = s.diagnose(shard, h, failures, o)
 		}
 		// Without a pause, a flood on one bad key would be a flood of probes.
 		pause := quickProbe
@@ -50,7 +50,7 @@ func (s *Store) inquire(shard string, q *inquiry) {
 			return
 		}
 		if o != nil {
-			s.recheck(shard, q, o, round)
+			s.recheck(shard, h, o, round)
 		}
 	}
 }
@@ -65,12 +65,12 @@ func (s *Store) pause(d time.Duration) bool {
 	}
 }
 
-// examine probes the suspects. If one fails twice in a row, it is down, together
+// diagnose probes the zones that had failures. If a zone fails twice in a row, it is down, together
 // with every other zone that fails the second time. It returns the outage, if any.
-func (s *Store) examine(shard string, q *inquiry, suspects map[Keyspace]suspect, earlier *outage) *outage {
+func (s *Store) diagnose(shard string, h *healthCheck, failures map[Keyspace]failure, earlier *outage) *outage {
 	began := s.probeClock.now()
-	zones := slices.SortedFunc(maps.Keys(suspects), byName)
-	key := suspects[zones[0]].key
+	zones := slices.SortedFunc(maps.Keys(failures), byName)
+	key := failures[zones[0]].key
 
 	first := s.probeAll(shard, zones, key)
 	var second map[Keyspace]error
@@ -78,32 +78,32 @@ func (s *Store) examine(shard string, q *inquiry, suspects map[Keyspace]suspect,
 	if len(first) > 0 && s.pause(quickProbe) {
 		second = s.probeAll(shard, all, key)
 	}
-	culprit := slices.IndexFunc(zones, func(zone Keyspace) bool { return first[zone] != nil && second[zone] != nil })
+	confirmed := slices.IndexFunc(zones, func(zone Keyspace) bool { return first[zone] != nil && second[zone] != nil })
 	if s.closed() {
 		return earlier
 	}
-	if culprit < 0 {
-		s.acquit(zones, suspects)
+	if confirmed < 0 {
+		s.reportTransient(zones, failures)
 		return earlier
 	}
 
-	o := &outage{began: began, spared: map[Keyspace]bool{}, zone: zones[culprit], key: key}
+	o := &outage{began: began, working: map[Keyspace]bool{}, zone: zones[confirmed], key: key}
 	if earlier != nil {
 		o.began = earlier.began
 	}
 	var names []string
 	for _, zone := range all {
 		if second[zone] == nil {
-			o.spared[zone] = true
+			o.working[zone] = true
 		} else {
 			names = append(names, zone.Zone)
 		}
 	}
-	if len(o.spared) == 0 {
+	if len(o.working) == 0 {
 		names = nil
 	}
-	s.setOutage(shard, q, o, second[o.zone])
-	s.audience.tell(func(w Watcher) { w.Down(shard, names, second[o.zone]) })
+	s.setOutage(shard, h, o, second[o.zone])
+	s.subscribers.notify(func(w Watcher) { w.Down(shard, names, second[o.zone]) })
 	return o
 }
 
@@ -111,29 +111,29 @@ func byName(a, b Keyspace) int {
 	return cmp.Or(cmp.Compare(a.Zone, b.Zone), cmp.Compare(a.Algorithm, b.Algorithm))
 }
 
-// acquit reports the failures of a store that works.
-func (s *Store) acquit(zones []Keyspace, suspects map[Keyspace]suspect) {
-	var hiccup error
+// reportTransient reports failed calls once probes have shown that the store works.
+func (s *Store) reportTransient(zones []Keyspace, failures map[Keyspace]failure) {
+	var transient error
 	for _, zone := range zones {
-		if cause := suspects[zone].cause; errors.Is(cause, ErrBusy) {
-			s.audience.tell(func(w Watcher) { w.GaveWay(zone.Zone) })
+		if cause := failures[zone].cause; errors.Is(cause, ErrBusy) {
+			s.subscribers.notify(func(w Watcher) { w.GaveWay(zone.Zone) })
 		} else {
-			hiccup = cmp.Or(hiccup, cause)
+			transient = cmp.Or(transient, cause)
 		}
 	}
-	if hiccup != nil {
-		s.audience.tell(func(w Watcher) { w.Hiccup(hiccup) })
+	if transient != nil {
+		s.subscribers.notify(func(w Watcher) { w.Hiccup(transient) })
 	}
 }
 
 // recheck probes one of the zones that are down, a different one in each round,
-// and the others only if that works. It ends the outage when none is left.
-func (s *Store) recheck(shard string, q *inquiry, o *outage, round int) {
+// and the others only if it works. It ends the outage when none is left.
+func (s *Store) recheck(shard string, h *healthCheck, o *outage, round int) {
 	zones := s.servedZones()
 	if len(zones) == 0 {
 		zones = append(zones, o.zone)
 	}
-	down := slices.DeleteFunc(zones, func(zone Keyspace) bool { return o.spared[zone] })
+	down := slices.DeleteFunc(zones, func(zone Keyspace) bool { return o.working[zone] })
 	if len(down) > 0 {
 		slices.SortFunc(down, byName)
 		i := round % len(down)
@@ -142,17 +142,17 @@ func (s *Store) recheck(shard string, q *inquiry, o *outage, round int) {
 		}
 		failed := s.probeAll(shard, slices.Concat(down[:i], down[i+1:]), o.key)
 		if len(failed) > 0 {
-			lesser := *o
-			lesser.spared = maps.Clone(o.spared)
+			smaller := *o
+			smaller.working = maps.Clone(o.working)
 			for _, zone := range down {
-				lesser.spared[zone] = failed[zone] == nil
+				smaller.working[zone] = failed[zone] == nil
 			}
-			s.setOutage(shard, q, &lesser, nil)
+			s.setOutage(shard, h, &smaller, nil)
 			return
 		}
 	}
-	s.setOutage(shard, q, nil, nil)
-	s.audience.tell(func(w Watcher) { w.Up(shard, s.probeClock.now().Sub(o.began)) })
+	s.setOutage(shard, h, nil, nil)
+	s.subscribers.notify(func(w Watcher) { w.Up(shard, s.probeClock.now().Sub(o.began)) })
 }
 
 // probeAll probes the zones together, and returns the errors of those that fail.
@@ -174,7 +174,7 @@ func (s *Store) probeAll(shard string, zones []Keyspace, key store.Key) map[Keys
 	return failed
 }
 
-// keyOn returns a key of the shard. It keeps to the one that failed, which behind
+// keyOn returns a key of the shard. It prefers the key that failed, which behind
 // a proxy leads to the same server, and in a Cluster to a gone master's successor.
 func (s *Store) keyOn(shard string, failed store.Key) store.Key {
 	if backend := s.backendToProbe(); backend != nil && backend.Route(failed) != shard {

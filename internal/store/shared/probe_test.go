@@ -142,7 +142,7 @@ func TestTwoFailedProbesTakeAStoreDownAndOneBringsItBack(t *testing.T) {
 	}
 }
 
-func TestOneFailedProbeIsAHiccup(t *testing.T) {
+func TestOneFailedProbeIsATransientFailure(t *testing.T) {
 	t.Parallel()
 	b := newBreaker(t)
 	b.server.Do("config", "set", "maxmemory", 1)

@@ -8,17 +8,17 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// queue holds the calls that wait for a lane, and shares each batch among their
-// zones. Whatever has to stay behind is from the zones with the most queued.
+// queue holds the calls that wait for a pipeline, and shares each batch among their
+// zones. The calls that stay behind are from the zones with the most queued.
 type queue struct {
-	probes []*Call // they go at once, to tell of the server and not of the queue
-	lines  []*line // of the zones that have calls queued
-	byZone map[Keyspace]*line
+	probes []*Call      // they skip the queue, so that they measure only the server
+	zones  []*zoneQueue // only the zones that have calls queued
+	byZone map[Keyspace]*zoneQueue
 	length int
 }
 
-// line is one zone's calls, oldest first.
-type line struct {
+// zoneQueue is one zone's calls, oldest first.
+type zoneQueue struct {
 	zone Keyspace
 
 	// Corrections go first and never give way, since no other store can make them.
@@ -26,77 +26,77 @@ type line struct {
 	decisions   []*Call
 }
 
-func (l *line) length() int { return len(l.corrections) + len(l.decisions) }
+func (z *zoneQueue) length() int { return len(z.corrections) + len(z.decisions) }
 
-func shorter(a, b *line) int { return cmp.Compare(a.length(), b.length()) }
+func shorter(a, b *zoneQueue) int { return cmp.Compare(a.length(), b.length()) }
 
-// isDecision tells a request's own take from a peek that comes to renew or remove a mark.
+// isDecision tells a request's own take from a peek that comes to renew or remove an in-flight record.
 func (c *Call) isDecision() bool {
 	return c.Op.Acquires() || c.Op.IsTake() && (c.Op.Tracking == nil || c.Op.Tracking.ID == 0)
 }
 
-// isRenewal tells the upkeep of a lease or a mark, which goes with the corrections.
+// isRenewal reports whether the call renews a lease or an in-flight record. It queues as a correction.
 func (c *Call) isRenewal() bool {
 	return c.Op.Kind == store.Lease || c.Op.Amount == 0 && c.Op.Tracking != nil && !c.Op.Tracking.Empty()
 }
 
 // wanted reports whether the call is still worth sending. A decision that nobody
-// waits for must not be charged, a renewal is made anew, and a note was reported as failed.
-// A refund is as good late.
+// waits for must not be charged, a renewal is made anew, and a metadata call was
+// reported as failed. A late refund is still right.
 func (c *Call) wanted() bool {
 	return !c.released || !c.isDecision() && !c.Probe && !c.isRenewal() && c.Op.Kind != store.Metadata && c.Op.Kind != store.Survey
 }
 
-func (q *queue) placeOf(c *Call) *[]*Call {
+func (q *queue) listOf(c *Call) *[]*Call {
 	if c.Probe {
 		return &q.probes
 	}
 	zone := KeyspaceOf(c.Op.Limits)
-	l := q.byZone[zone]
-	if l == nil {
+	z := q.byZone[zone]
+	if z == nil {
 		if q.byZone == nil {
-			q.byZone = map[Keyspace]*line{}
+			q.byZone = map[Keyspace]*zoneQueue{}
 		}
-		l = &line{zone: zone}
-		q.byZone[zone], q.lines = l, append(q.lines, l)
+		z = &zoneQueue{zone: zone}
+		q.byZone[zone], q.zones = z, append(q.zones, z)
 	}
 	if c.isDecision() {
-		return &l.decisions
+		return &z.decisions
 	}
-	return &l.corrections
+	return &z.corrections
 }
 
 func (q *queue) add(c *Call) {
-	place := q.placeOf(c)
-	*place = append(*place, c)
+	list := q.listOf(c)
+	*list = append(*list, c)
 	q.length++
 }
 
-// putBack queues calls that have had a turn already, ahead of the others.
+// putBack queues calls that were taken before, ahead of the others.
 func (q *queue) putBack(calls []*Call) {
-	byPlace := map[*[]*Call][]*Call{}
+	byList := map[*[]*Call][]*Call{}
 	for _, c := range calls {
-		place := q.placeOf(c)
-		byPlace[place] = append(byPlace[place], c)
+		list := q.listOf(c)
+		byList[list] = append(byList[list], c)
 	}
-	for place, first := range byPlace {
-		*place = append(first, *place...)
+	for list, first := range byList {
+		*list = append(first, *list...)
 	}
 	q.length += len(calls)
 }
 
 // evict removes the newest decision of the zone with the most, or returns nil.
 func (q *queue) evict() *Call {
-	if len(q.lines) == 0 {
+	if len(q.zones) == 0 {
 		return nil
 	}
-	l := slices.MaxFunc(q.lines, func(a, b *line) int { return cmp.Compare(len(a.decisions), len(b.decisions)) })
-	if len(l.decisions) == 0 {
+	z := slices.MaxFunc(q.zones, func(a, b *zoneQueue) int { return cmp.Compare(len(a.decisions), len(b.decisions)) })
+	if len(z.decisions) == 0 {
 		return nil
 	}
-	last := len(l.decisions) - 1
-	c := l.decisions[last]
-	l.decisions = slices.Delete(l.decisions, last, last+1)
+	last := len(z.decisions) - 1
+	c := z.decisions[last]
+	z.decisions = slices.Delete(z.decisions, last, last+1)
 	q.length--
 	return c
 }
@@ -106,25 +106,25 @@ func (q *queue) evict() *Call {
 func (q *queue) take(room int, tooLate time.Duration) (batch, excess []*Call) {
 	batch = append(make([]*Call, 0, min(q.length, len(q.probes)+room)), q.probes...)
 	q.probes = nil
-	slices.SortStableFunc(q.lines, shorter)
-	for i, l := range q.lines {
-		// What a short line leaves of its share goes to the longer ones.
-		sharers := len(q.lines) - i
+	slices.SortStableFunc(q.zones, shorter)
+	for i, z := range q.zones {
+		// What a short queue leaves of its share goes to the longer queues.
+		sharers := len(q.zones) - i
 		share := (room + sharers - 1) / sharers
-		if l.length() > share {
+		if z.length() > share {
 			late := 0
-			for late < len(l.decisions) && l.decisions[late].deadline < tooLate {
+			for late < len(z.decisions) && z.decisions[late].deadline < tooLate {
 				late++
 			}
-			excess = move(excess, &l.decisions, late)
+			excess = move(excess, &z.decisions, late)
 		}
 		before := len(batch)
-		batch = move(batch, &l.corrections, share)
-		batch = move(batch, &l.decisions, share-(len(batch)-before))
+		batch = move(batch, &z.corrections, share)
+		batch = move(batch, &z.decisions, share-(len(batch)-before))
 		room -= len(batch) - before
 	}
 	q.length -= len(batch) + len(excess)
-	q.dropEmptyLines()
+	q.dropEmptyZones()
 	return batch, excess
 }
 
@@ -136,26 +136,26 @@ func move(to []*Call, from *[]*Call, n int) []*Call {
 	return to
 }
 
-// sift shows keep every call, and removes those that it does not keep.
-func (q *queue) sift(keep func(*Call) bool) {
+// filter removes the calls for which keep returns false.
+func (q *queue) filter(keep func(*Call) bool) {
 	q.length = 0
-	sift := func(calls *[]*Call) {
+	filter := func(calls *[]*Call) {
 		*calls = slices.DeleteFunc(*calls, func(c *Call) bool { return !keep(c) })
 		q.length += len(*calls)
 	}
-	sift(&q.probes)
-	for _, l := range q.lines {
-		sift(&l.corrections)
-		sift(&l.decisions)
+	filter(&q.probes)
+	for _, z := range q.zones {
+		filter(&z.corrections)
+		filter(&z.decisions)
 	}
-	q.dropEmptyLines()
+	q.dropEmptyZones()
 }
 
-func (q *queue) dropEmptyLines() {
-	q.lines = slices.DeleteFunc(q.lines, func(l *line) bool {
-		if l.length() == 0 {
-			delete(q.byZone, l.zone)
+func (q *queue) dropEmptyZones() {
+	q.zones = slices.DeleteFunc(q.zones, func(z *zoneQueue) bool {
+		if z.length() == 0 {
+			delete(q.byZone, z.zone)
 		}
-		return l.length() == 0
+		return z.length() == 0
 	})
 }

@@ -50,14 +50,14 @@ func TestSharingABatch(t *testing.T) {
 		room, tooLate       int
 		batch, excess, left string
 	}{
-		"all that fits goes, however late":       {"a1 a2 b1", 3, 9, "b1 a1 a2", "", ""},
-		"the longest line waits":                 {"a1 a2 a3 a4 b5 c6", 4, 0, "b5 c6 a1 a2", "", "a3 a4"},
-		"two long lines share alike":             {"a1 a2 a3 a4 b1 b2 b3 c9", 5, 0, "c9 b1 b2 a1 a2", "", "b3 a3 a4"},
-		"only the longest line gives way":        {"b1 a1 a2 a3 a4 a5", 3, 3, "b1 a3 a4", "a1 a2", "a5"},
-		"refunds go first and never give way":    {"a1 a5 A1 A2 A3", 2, 3, "A1 A2", "a1", "A3 a5"},
-		"refunds do not crowd out another zone":  {"A1 A2 A3 b4", 2, 0, "b4 A1", "", "A2 A3"},
-		"probes take no room":                    {"a1 a2 ?3 ?4", 1, 0, "?3 ?4 a1", "", "a2"},
-		"with too little room, short lines lead": {"a1 a2 b3 c4", 2, 0, "b3 c4", "", "a1 a2"},
+		"all that fits goes, however late":        {"a1 a2 b1", 3, 9, "b1 a1 a2", "", ""},
+		"the longest queue waits":                 {"a1 a2 a3 a4 b5 c6", 4, 0, "b5 c6 a1 a2", "", "a3 a4"},
+		"two long queues share alike":             {"a1 a2 a3 a4 b1 b2 b3 c9", 5, 0, "c9 b1 b2 a1 a2", "", "b3 a3 a4"},
+		"only the longest queue gives way":        {"b1 a1 a2 a3 a4 a5", 3, 3, "b1 a3 a4", "a1 a2", "a5"},
+		"refunds go first and never give way":     {"a1 a5 A1 A2 A3", 2, 3, "A1 A2", "a1", "A3 a5"},
+		"refunds do not crowd out another zone":   {"A1 A2 A3 b4", 2, 0, "b4 A1", "", "A2 A3"},
+		"probes take no room":                     {"a1 a2 ?3 ?4", 1, 0, "?3 ?4 a1", "", "a2"},
+		"with too little room, short queues lead": {"a1 a2 b3 c4", 2, 0, "b3 c4", "", "a1 a2"},
 	} {
 		q := queueOf(c.queued)
 		batch, excess := q.take(c.room, time.Duration(c.tooLate)*time.Second)
@@ -70,7 +70,7 @@ func TestSharingABatch(t *testing.T) {
 	}
 }
 
-func TestAFullQueueLosesTheNewestDecisionOfTheLongestLine(t *testing.T) {
+func TestAFullQueueLosesTheNewestDecisionOfTheLongestQueue(t *testing.T) {
 	q := queueOf("a1 a2 a3 B1 B2 B3 B4 b5")
 	var evicted []*Call
 	for c := q.evict(); c != nil; c = q.evict() {
@@ -81,7 +81,7 @@ func TestAFullQueueLosesTheNewestDecisionOfTheLongestLine(t *testing.T) {
 	}
 }
 
-func TestCallsThatArePutBackKeepTheirTurn(t *testing.T) {
+func TestCallsThatArePutBackKeepTheirPosition(t *testing.T) {
 	q := queueOf("a3 A4")
 	q.putBack(callsOf("a1 A1 a2"))
 	if batch, _ := q.take(9, 0); wordsOf(batch) != "A1 A4 a1 a2 a3" {

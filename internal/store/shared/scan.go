@@ -23,10 +23,10 @@ func (s *Store) Scan(ctx context.Context, limits *store.Limits, step store.Step)
 	if backend == nil {
 		return errors.New("the config was unloaded")
 	}
-	lanes := slices.Sorted(maps.Keys(backend.Shards()))
-	for i, lane := range lanes {
-		err := s.scanLane(ctx, backend, lane, limits, func(found []store.Found, done float64) {
-			step(found, (float64(i)+done)/float64(len(lanes)))
+	pipelines := slices.Sorted(maps.Keys(backend.Shards()))
+	for i, pipeline := range pipelines {
+		err := s.scanPipeline(ctx, backend, pipeline, limits, func(found []store.Found, done float64) {
+			step(found, (float64(i)+done)/float64(len(pipelines)))
 		})
 		if err != nil {
 			return err
@@ -35,13 +35,13 @@ func (s *Store) Scan(ctx context.Context, limits *store.Limits, step store.Step)
 	return nil
 }
 
-func (s *Store) scanLane(ctx context.Context, backend Backend, lane string, limits *store.Limits, step store.Step) error {
+func (s *Store) scanPipeline(ctx context.Context, backend Backend, pipeline string, limits *store.Limits, step store.Step) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	overdue := time.AfterFunc(s.connectTimeout(), func() { cancel(fmt.Errorf("no answer within %s", s.connectTimeout())) })
 	defer overdue.Stop()
 
-	conn, err := backend.Connect(ctx, lane)
+	conn, err := backend.Connect(ctx, pipeline)
 	if err == nil {
 		defer conn.Close()
 		err = conn.Scan(ctx, limits, func(found []store.Found, done float64) {

@@ -6,53 +6,53 @@ import (
 	"time"
 )
 
-// session is an open backend, its lanes, and the clock of their deadlines.
+// session is an open backend, its pipelines, and the clock of their deadlines.
 type session struct {
 	*Store
-	backend Backend
-	lanes   map[string]*lane
-	clock   calmClock
-	stirred sync.Cond // there is work, or the store is closed
-	dials   int       // how many connections have been begun
-	ended   bool
-	workers sync.WaitGroup
+	backend   Backend
+	pipelines map[string]*pipeline
+	clock     deadlineClock
+	hasWork   sync.Cond // there is work, or the store is closed
+	dials     int       // how many connections have been begun
+	ended     bool
+	workers   sync.WaitGroup
 }
 
 // openSession needs the store's lock.
 func (s *Store) openSession() *session {
 	if s.session == nil {
-		s.session = &session{Store: s, backend: s.open(s.audience.advice), lanes: map[string]*lane{}, clock: calmClock{lastBeat: time.Now()}}
-		s.session.stirred.L = &s.mu
-		s.sessions.Go(s.session.keepTime)
+		s.session = &session{Store: s, backend: s.open(s.subscribers.advice), pipelines: map[string]*pipeline{}, clock: deadlineClock{lastTick: time.Now()}}
+		s.session.hasWork.L = &s.mu
+		s.sessions.Go(s.session.runTicker)
 	}
 	return s.session
 }
 
-func (s *session) lane(name string) *lane {
-	if l := s.lanes[name]; l != nil {
-		return l
+func (s *session) pipeline(name string) *pipeline {
+	if p := s.pipelines[name]; p != nil {
+		return p
 	}
-	// A new server often stands in for one that has left.
-	maps.DeleteFunc(s.lanes, func(name string, l *lane) bool {
-		gone := !l.busy() && !l.connecting() && s.backend.Connections(name) == 0
+	// A new server often stands in for a server that has left.
+	maps.DeleteFunc(s.pipelines, func(name string, p *pipeline) bool {
+		gone := !p.busy() && !p.connecting() && s.backend.Connections(name) == 0
 		if gone {
-			l.hangUp(ErrDown)
+			p.hangUp(ErrDown)
 		}
 		return gone
 	})
-	s.lanes[name] = newLane(s, name)
-	return s.lanes[name]
+	s.pipelines[name] = newPipeline(s, name)
+	return s.pipelines[name]
 }
 
-// keepTime beats while there is work, and sleeps while there is none. When the
+// runTicker ticks while there is work, and sleeps while there is none. When the
 // store is closed as well, it ends the session.
-func (s *session) keepTime() {
-	var pulse pulse
+func (s *session) runTicker() {
+	var ticker pipeTicker
 	for s.awaitWork() {
-		pulse.wait()
-		s.beat()
+		ticker.wait()
+		s.tick()
 	}
-	pulse.close()
+	ticker.close()
 	s.workers.Wait()
 	s.backend.Close()
 }
@@ -61,8 +61,8 @@ func (s *session) awaitWork() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for {
-		for _, l := range s.lanes {
-			if l.busy() || l.connecting() && !s.closed() {
+		for _, p := range s.pipelines {
+			if p.busy() || p.connecting() && !s.closed() {
 				return true
 			}
 		}
@@ -70,25 +70,25 @@ func (s *session) awaitWork() bool {
 			s.end()
 			return false
 		}
-		s.stirred.Wait()
+		s.hasWork.Wait()
 		s.clock.wake()
 	}
 }
 
 func (s *session) end() {
-	for _, l := range s.lanes {
-		for len(l.connections) > 0 {
-			l.drop(l.connections[0], ErrDown)
+	for _, p := range s.pipelines {
+		for len(p.connections) > 0 {
+			p.drop(p.connections[0], ErrDown)
 		}
 	}
 	s.session, s.ended = nil, true
 }
 
-func (s *session) beat() {
+func (s *session) tick() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.clock.beat()
-	for _, l := range s.lanes {
-		l.beat(s.clock.now())
+	s.clock.tick()
+	for _, p := range s.pipelines {
+		p.tick(s.clock.now())
 	}
 }

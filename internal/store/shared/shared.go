@@ -2,9 +2,9 @@
 // of a Backend, and owns all that the backends have in common:
 //
 //   - Calls that arrive while a batch is in flight travel together in the next
-//     (lane.go, flight.go), and a lone call leaves at once.
-//   - A server gets as much as it answers in good time (pace.go). Beyond that,
-//     the zone with the most queued gives way (queue.go).
+//     (pipeline.go, batch.go), and a lone call leaves at once.
+//   - A server gets as much as it answers in good time (congestion.go). Beyond
+//     that, the zone with the most queued gives way (queue.go).
 //   - Deadlines leave out the time that the node is short of CPU (clock.go).
 //   - Probes, and nothing else, say whether a server is down (health.go).
 package shared
@@ -24,7 +24,7 @@ const defaultMaxQueue = 1 << 16
 
 var (
 	// ErrBusy means that the store had more to do than it could answer in time.
-	// Clients can bring that about, so it must not lift a limit.
+	// Clients can cause a backlog, so this error must not lift a limit.
 	ErrBusy = errors.New("the store cannot keep up")
 
 	// ErrDown means that the store is known to be failing, and was not asked.
@@ -38,11 +38,11 @@ func (e Unsent) Error() string { return e.Cause.Error() }
 
 func (e Unsent) Unwrap() error { return e.Cause }
 
-// Denied is the error of a Note for which the store's user lacks a right.
+// Denied is the error of a metadata call for which the store's user lacks a right.
 // Decisions need no such right, so it says nothing about the store's health.
 type Denied struct{ error }
 
-// Deny marks an error as Denied.
+// Deny wraps an error as Denied.
 func Deny(err error) error { return Unsent{Denied{err}} }
 
 // NeverRan reports whether a failed call is certain to have changed nothing.
@@ -56,7 +56,7 @@ type Options struct {
 	// Timeout is how long the store may keep a caller waiting.
 	Timeout time.Duration
 
-	// MaxQueue is how many calls may wait in a lane. The default is 65,536.
+	// MaxQueue is how many calls may wait in a pipeline. The default is 65,536.
 	MaxQueue int
 }
 
@@ -74,12 +74,12 @@ func KeyspaceOf(limits *store.Limits) Keyspace { return Keyspace{limits.Zone, li
 // unloads a config while that config's requests are still running.
 type Store struct {
 	Options
-	open       func(advise func(message string)) Backend
-	errTimeout error
-	audience   audience
-	probeClock probeClock
-	closing    chan struct{}
-	sessions   sync.WaitGroup
+	open        func(advise func(message string)) Backend
+	errTimeout  error
+	subscribers subscribers
+	probeClock  probeClock
+	closing     chan struct{}
+	sessions    sync.WaitGroup
 
 	// mu guards the rest, and all that a session holds.
 	mu      sync.Mutex
@@ -104,22 +104,22 @@ func New(o Options, open func(advise func(message string)) Backend) *Store {
 // Do implements store.Store. It takes no context, so that a client can neither
 // dodge a charge nor fail the store by hanging up.
 func (s *Store) Do(op *store.Op, result *store.Result) error {
-	return s.heard(op, s.call(op, result, false))
+	return s.observe(op, s.call(op, result, false))
 }
 
-// heard returns a call's error, and has the store probed if that is news.
-func (s *Store) heard(op *store.Op, err error) error {
+// observe returns a call's error, and has the store probed if the error may mean an outage.
+func (s *Store) observe(op *store.Op, err error) error {
 	if err == nil || errors.Is(err, ErrDown) {
 		return err
 	}
 	if _, denied := errors.AsType[Denied](err); !denied {
-		s.suspect(KeyspaceOf(op.Limits), op.Key, err)
+		s.requestProbe(KeyspaceOf(op.Limits), op.Key, err)
 	}
 	return err
 }
 
-// Beside begins an operation that is to share a round trip with the caller's next one,
-// which is on the given key. The function that it returns ends it as Do would.
+// Beside begins an operation that is to share a round trip with the caller's next call,
+// which is on the given key. The returned function ends the operation as Do would.
 func (s *Store) Beside(next store.Key, op *store.Op) (end func(*store.Result) error) {
 	c := newCall(op, false)
 	submitted := s.submit(c, &next)
@@ -127,7 +127,7 @@ func (s *Store) Beside(next store.Key, op *store.Op) (end func(*store.Result) er
 		if !submitted {
 			return ErrDown
 		}
-		return s.heard(op, c.await(result)) // if no other call came, the next beat sends it
+		return s.observe(op, c.await(result)) // if no other call came, the next tick sends it
 	}
 }
 
@@ -150,7 +150,7 @@ func (s *Store) call(op *store.Op, result *store.Result, probe bool) error {
 
 func (c *Call) await(result *store.Result) error {
 	if err := <-c.done; err != nil {
-		return err // a lane may still have c, so it is not reused
+		return err // a pipeline may still have c, so it is not reused
 	}
 	if c.Op.Kind != store.Reset {
 		result.Set(&c.Result)
@@ -159,8 +159,8 @@ func (c *Call) await(result *store.Result) error {
 	return nil
 }
 
-// submit queues a call, unless its shard is down or it would probe a closed store. If
-// a call on the key next is about to take the same lane, it lets that one send both.
+// submit queues a call, unless its shard is down or it would probe a closed store. If a call
+// on the key next is about to take the same pipeline, the later call dispatches both.
 func (s *Store) submit(c *Call, next *store.Key) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -172,10 +172,10 @@ func (s *Store) submit(c *Call, next *store.Key) bool {
 	if !c.Probe && s.health.isDown(shard, KeyspaceOf(c.Op.Limits)) {
 		return false
 	}
-	lane := session.lane(shard)
-	lane.add(c)
+	p := session.pipeline(shard)
+	p.add(c)
 	if next == nil || session.backend.Route(*next) != shard {
-		lane.dispatch()
+		p.dispatch()
 	}
 	return true
 }
@@ -187,7 +187,7 @@ func (s *Store) Close() {
 	defer s.mu.Unlock()
 	close(s.closing)
 	if s.session != nil {
-		s.session.stirred.Signal()
+		s.session.hasWork.Signal()
 	}
 }
 

@@ -80,7 +80,7 @@ func TestAFarRedisGetsSeveralBatchesInFlight(t *testing.T) {
 	expectExact(t, s)
 	server.Await("connected_clients:9\r", "info", "clients")
 
-	// Each call finds the ones before it held up, and leaves without them.
+	// Each call finds the earlier calls held up, and leaves without them.
 	server.Do("client", "pause", 60_000, "write")
 	var calls sync.WaitGroup
 	for key := 1; key <= 8; key++ {
@@ -108,7 +108,7 @@ func TestAFarPostgresGetsAsManyConnectionsAsItAllows(t *testing.T) {
 				server.Await(c.want, "SELECT count(*) FROM pg_stat_activity WHERE usename = '"+role+"'")
 			}
 
-			// The lane that waits for a held row must still get its connection.
+			// The pipeline that waits for a held row must still get its connection.
 			var holder sync.WaitGroup
 			holder.Go(func() { server.Query("BEGIN; UPDATE limits SET expires = expires; SELECT pg_sleep(1); COMMIT") })
 			server.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'")

@@ -83,17 +83,17 @@ func calendarTimelines(t *testing.T, h Harness) {
 		late.settle(-5).used(2)
 		late.settle(3).used(5).resets(24 * hour)
 	})
-	h.story(t, "an open charge of the last period is not open in this one", log, rates("2/calendar-day"), func(tl *timeline) {
-		marked := func(id uint64) *outcome {
-			marking := &store.Tracking{InFlight: store.InFlight{ID: id, Amount: 1}, Life: hour, Read: true}
-			return tl.run(store.Op{Key: tl.key, Limits: tl.limits, Cost: 1, Amount: 1, Tracking: marking})
+	h.story(t, "a pending charge of the last period is not pending in this one", log, rates("2/calendar-day"), func(tl *timeline) {
+		takeTracked := func(id uint64) *outcome {
+			tracking := &store.Tracking{InFlight: store.InFlight{ID: id, Amount: 1}, Life: hour, Read: true}
+			return tl.run(store.Op{Key: tl.key, Limits: tl.limits, Cost: 1, Amount: 1, Tracking: tracking})
 		}
 		tl.at(24*hour - 1)
-		marked(1).admitted()
+		takeTracked(1).admitted()
 		tl.at(24 * hour).take(1).admitted()
-		marked(2).admitted()
-		refused := marked(3).refused()
-		refused.expect("what is open", refused.Pending[0], 1)
+		takeTracked(2).admitted()
+		refused := takeTracked(3).refused()
+		refused.expect("what is pending", refused.Pending[0], 1)
 	})
 	h.story(t, "a lease ends with its period", log, rates("100/calendar-day"), func(tl *timeline) {
 		last := tl.at(24*hour-10).lease(2, 20).grants(20).resets(10)

@@ -11,11 +11,11 @@ import (
 
 func (tl *timeline) forgive() *outcome {
 	tl.Helper()
-	return tl.marking(store.Op{Kind: store.Forgive, Cost: 1}, store.InFlight{})
+	return tl.track(store.Op{Kind: store.Forgive, Cost: 1}, store.InFlight{})
 }
 
 func forgivingTimelines(t *testing.T, h Harness) {
-	h.story(t, "a key with nothing open is forgotten", bothAlgorithms, rates("5/1m", "9/1h"), func(tl *timeline) {
+	h.story(t, "a key with nothing pending is forgotten", bothAlgorithms, rates("5/1m", "9/1h"), func(tl *timeline) {
 		tl.forgive().used(0)
 		tl.passes(4, 4)
 		tl.at(second).forgive().used(0)
@@ -29,30 +29,30 @@ func forgivingTimelines(t *testing.T, h Harness) {
 		tl.forgive().used(0)
 		tl.surveys("[] 3600000")
 	})
-	h.story(t, "a mark that has expired or is from before a reset spares nothing", bothAlgorithms, rates("9/1h"), func(tl *timeline) {
-		tl.takeAndMark(store.Take, 2)
+	h.story(t, "an in-flight record that has expired or is from before a reset spares nothing", bothAlgorithms, rates("9/1h"), func(tl *timeline) {
+		tl.takeTracked(store.Take, 2)
 		tl.reset()
-		tl.takeAndMark(store.Take, 3)
-		tl.at(markLife).take(4)
+		tl.takeTracked(store.Take, 3)
+		tl.at(recordLife).take(4)
 		tl.forgive().used(0)
 	})
-	h.story(t, "an open charge stays in a calendar window", logOnly, rates("9/calendar-day"), func(tl *timeline) {
+	h.story(t, "a pending charge stays in a calendar window", logOnly, rates("9/calendar-day"), func(tl *timeline) {
 		tl.at(hour).take(4)
-		open := tl.takeAndMark(store.Take, 2)
+		pending := tl.takeTracked(store.Take, 2)
 		tl.forgive().used(2)
-		open.close(-2).used(0)
+		pending.close(-2).used(0)
 	})
-	h.story(t, "an open charge stays in a counter's last bucket", []algorithms.Algorithm{algorithms.Counter}, rates("99/1m"), func(tl *timeline) {
+	h.story(t, "a pending charge stays in a counter's last bucket", []algorithms.Algorithm{algorithms.Counter}, rates("99/1m"), func(tl *timeline) {
 		tl.at(59 * second).take(30)
-		open := tl.takeAndMark(store.Take, 6)
+		pending := tl.takeTracked(store.Take, 6)
 		tl.at(minute).take(7)
 		tl.forgive().used(6)
-		open.close(-6).used(0)
+		pending.close(-6).used(0)
 	})
-	h.story(t, "open charges stay wherever they are, and can be given back", bothAlgorithms, rates("9999/1m", "9999/1h"), func(tl *timeline) {
+	h.story(t, "pending charges stay wherever they are, and can be given back", bothAlgorithms, rates("9999/1m", "9999/1h"), func(tl *timeline) {
 		random := rand.New(rand.NewPCG(7, 7))
-		var open []*outcome
-		var now, settled, stillOpen int64
+		var pending []*outcome
+		var now, settled, stillPending int64
 		for range 600 {
 			now += random.Int64N(3) * 8
 			tl.at(now)
@@ -62,22 +62,22 @@ func forgivingTimelines(t *testing.T, h Harness) {
 				tl.forgive()
 			case step < 20:
 				settled += tl.take(cost).op.Amount
-			case step < 30 || len(open) == 0:
-				open, stillOpen = append(open, tl.takeAndMark(store.Take, cost)), stillOpen+cost
+			case step < 30 || len(pending) == 0:
+				pending, stillPending = append(pending, tl.takeTracked(store.Take, cost)), stillPending+cost
 			default:
-				i := random.IntN(len(open))
-				stillOpen -= open[i].op.Amount
-				open[i].close(-open[i].op.Amount)
-				open = slices.Delete(open, i, i+1)
+				i := random.IntN(len(pending))
+				stillPending -= pending[i].op.Amount
+				pending[i].close(-pending[i].op.Amount)
+				pending = slices.Delete(pending, i, i+1)
 			}
-			tl.peek().used(settled + stillOpen)
+			tl.peek().used(settled + stillPending)
 		}
 	})
-	h.story(t, "a charge that opens beside it is spared", bothAlgorithms, rates("999/1h"), func(tl *timeline) {
+	h.story(t, "a charge that is made beside it is spared", bothAlgorithms, rates("999/1h"), func(tl *timeline) {
 		parallel(16, func(worker int) {
 			for range 5 {
 				if worker%2 == 0 {
-					tl.takeAndMark(store.Take, 1)
+					tl.takeTracked(store.Take, 1)
 				} else {
 					tl.forgive()
 				}

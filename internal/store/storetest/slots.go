@@ -8,10 +8,10 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-func (tl *timeline) claimWith(kind store.Kind, amount, open int64) *outcome {
+func (tl *timeline) claimWith(kind store.Kind, amount, pending int64) *outcome {
 	tl.Helper()
-	marking := &store.Tracking{InFlight: store.InFlight{ID: rand.Uint64() | 1, Amount: open, Slot: true}, Claim: true, Life: markLife, Read: true}
-	return tl.run(store.Op{Kind: kind, Key: tl.key, Limits: tl.limits, Cost: max(1, amount), Amount: amount, Tracking: marking})
+	tracking := &store.Tracking{InFlight: store.InFlight{ID: rand.Uint64() | 1, Amount: pending, Slot: true}, Claim: true, Life: recordLife, Read: true}
+	return tl.run(store.Op{Kind: kind, Key: tl.key, Limits: tl.limits, Cost: max(1, amount), Amount: amount, Tracking: tracking})
 }
 
 func (tl *timeline) claim(amount int64) *outcome {
@@ -19,10 +19,10 @@ func (tl *timeline) claim(amount int64) *outcome {
 	return tl.claimWith(store.Take, amount, 0)
 }
 
-// keepSlot leaves of the outcome's mark only its slot, and renews that.
+// keepSlot renews the outcome's in-flight record with only its slot.
 func (o *outcome) keepSlot() *outcome {
 	o.tl.Helper()
-	return o.tl.marking(store.Op{Kind: store.Take, Cost: 1}, store.InFlight{ID: o.op.Tracking.ID, Slot: true})
+	return o.tl.track(store.Op{Kind: store.Take, Cost: 1}, store.InFlight{ID: o.op.Tracking.ID, Slot: true})
 }
 
 func (o *outcome) running(want int64) *outcome {
@@ -45,20 +45,20 @@ func slotTimelines(t *testing.T, h Harness) {
 		first.close(0).used(3).running(1)
 		tl.claimWith(store.Attempt, 8, 0).refused().used(11).running(1)
 	})
-	story("an open charge is no slot, and a slot no open charge", func(tl *timeline) {
-		tl.takeAndMark(store.Take, 1).admitted().running(0)
+	story("a pending charge is no slot, and a slot no pending charge", func(tl *timeline) {
+		tl.takeTracked(store.Take, 1).admitted().running(0)
 		both := tl.claimWith(store.Take, 4, 4).admitted().running(1)
 		tl.claim(2).admitted()
-		tl.peekAtMarks().running(2).marked(5)
+		tl.peekPending().running(2).pending(5)
 		both.keepSlot()
-		tl.peekAtMarks().running(2).marked(1)
+		tl.peekPending().running(2).pending(1)
 	})
 	story("a slot expires unless it is renewed, which is never refused", func(tl *timeline) {
 		kept, lost := tl.claim(1), tl.claim(1)
-		tl.at(markLife - 1)
+		tl.at(recordLife - 1)
 		kept.keepSlot().running(2)
 		tl.claim(1).refused()
-		tl.at(markLife).claim(1).admitted().running(2)
+		tl.at(recordLife).claim(1).admitted().running(2)
 		lost.keepSlot().running(3)
 		kept.close(0)
 		tl.claim(1).refused().running(2)
@@ -105,7 +105,7 @@ func slotTimelines(t *testing.T, h Harness) {
 					o.close(0)
 				}
 			})
-			tl.peekAtMarks().used(charged.Load()).running(0)
+			tl.peekPending().used(charged.Load()).running(0)
 		})
 		t.Run("racing nodes get every slot/"+algorithm.String(), func(t *testing.T) {
 			tl := h.start(t, 3, algorithm, "20/concurrent")

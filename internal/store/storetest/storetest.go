@@ -22,7 +22,7 @@ type Harness struct {
 	// Dump returns the stored bytes of a zone.
 	Dump func(t *testing.T, zone string) string
 
-	// Local is set for the store that nodes do not share, which keeps no notes.
+	// Local is set for the store that nodes do not share, which keeps no metadata.
 	Local bool
 }
 
@@ -35,13 +35,13 @@ func Run(t *testing.T, h Harness) {
 		"settling":          settlingTimelines,
 		"bans":              banTimelines,
 		"repeat bans":       repeatBanTimelines,
-		"marks":             markTimelines,
+		"in-flight records": inFlightTimelines,
 		"slots":             slotTimelines,
 		"leases":            leaseTimelines,
 		"calendar":          calendarTimelines,
 		"forgiving":         forgivingTimelines,
 		"surveys":           surveyTimelines,
-		"notes":             noteTimelines,
+		"metadata":          metadataTimelines,
 		"model":             againstModel,
 		"long logs":         longLogsAgainstModel,
 		"races":             races,

@@ -237,11 +237,11 @@ func settlingTimelines(t *testing.T, h Harness) {
 		}
 	})
 	h.story(t, "refunded requests do not pile up", logOnly, rates("3/1h"), func(tl *timeline) {
-		open := tl.take(1)
+		pending := tl.take(1)
 		for i := range int64(300) {
 			next := tl.at(i + 1).take(1).admitted()
-			open.settle(-1)
-			open = next
+			pending.settle(-1)
+			pending = next
 		}
 		if stored := h.Dump(tl.T, tl.limits.Zone); len(stored) > 200 {
 			tl.Errorf("one live entry takes %d bytes", len(stored))

@@ -9,8 +9,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// encodeMarkings returns the last argument of a script, or nil if no call has a Tracking.
-func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
+// encodeTrackings returns the last argument of a script, or nil if no call has a Tracking.
+func encodeTrackings(keys [][]*shared.Call) (packed []byte) {
 	for k, calls := range keys {
 		if !shared.HasTracking(calls) {
 			continue
@@ -18,12 +18,12 @@ func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
 		packed = append(packed, byte(k+1), 0, 0)
 		start, resultAt, later := len(packed), 1, calls
 		for run := range runs(calls) {
-			for turn, call := range run {
+			for position, call := range run {
 				later = later[1:]
 				if m := call.Op.Tracking; m != nil {
-					// The script looks only among the stored marks, so of two with one ID the last alone is written.
+					// The script looks only among the stored records, so of two with one ID only the last is written.
 					writes := m.ID != 0 && !slices.ContainsFunc(later, func(c *shared.Call) bool { return c.Op.Tracking != nil && c.Op.Tracking.ID == m.ID })
-					packed = appendMarking(packed, &call.Op, resultAt, turn+1, writes)
+					packed = appendTracking(packed, &call.Op, resultAt, position+1, writes)
 				}
 			}
 			resultAt += resultBytes(&run[0].Op)
@@ -33,9 +33,9 @@ func encodeMarkings(keys [][]*shared.Call) (packed []byte) {
 	return packed
 }
 
-func appendMarking(buf []byte, op *store.Op, resultAt, turn int, writes bool) []byte {
+func appendTracking(buf []byte, op *store.Op, resultAt, position int, writes bool) []byte {
 	m := op.Tracking
-	buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(buf, uint16(resultAt)), uint16(turn))
+	buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(buf, uint16(resultAt)), uint16(position))
 	for _, set := range [...]bool{writes, op.Acquires(), op.Amount > 0, m.Read} {
 		buf = append(buf, byte(flag(set)))
 	}
@@ -47,24 +47,24 @@ func resultBytes(op *store.Op) int {
 	return numberBytes * (4 + 4*len(op.Limits.Windows) + int(flag(op.CountsSlots())))
 }
 
-// readMarks completes one key's results from the marks that follow them in the
-// reply. It reports whether those could be read.
-func readMarks(calls []*shared.Call, stored string) bool {
+// readInFlight completes one key's results from the in-flight records that follow them
+// in the reply. It reports whether the records could be read.
+func readInFlight(calls []*shared.Call, stored string) bool {
 	if !shared.HasTracking(calls) {
 		return true
 	}
-	marks, err := ledger.DecodeInFlight([]byte(stored))
+	records, err := ledger.DecodeInFlight([]byte(stored))
 	if err != nil {
 		return false
 	}
 	for run := range runs(calls) {
-		var open []int64 // equal calls that were refused together see the same
+		var pending []int64 // equal calls that were refused together see the same
 		for _, call := range run {
 			if m := call.Op.Tracking; m != nil && m.Read && !call.Result.OK {
-				if open == nil {
-					open = marks.Pending(call.Op.Limits, &call.Result)
+				if pending == nil {
+					pending = records.Pending(call.Op.Limits, &call.Result)
 				}
-				call.Result.Pending = open
+				call.Result.Pending = pending
 			}
 		}
 	}

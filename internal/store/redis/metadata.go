@@ -5,18 +5,18 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// isGet reports whether notes need no script. Nodes ask for one in this way all the time.
+// isGet reports whether the operation needs no script. Nodes poll the overrides' index this way.
 func isGet(n *store.MetadataOp) bool { return len(n.Names) == 1 && len(n.Writes) == 0 && !n.Timed }
 
-// noteArguments returns a GET, or what lua/notes.lua takes.
-func (b *backend) noteArguments(op *store.Op) []any {
+// metadataArguments returns a GET, or what lua/metadata.lua takes.
+func (b *backend) metadataArguments(op *store.Op) []any {
 	n := op.Metadata
 	if isGet(n) {
-		return []any{"get", b.noteName(n.Names[0], op)}
+		return []any{"get", b.metadataName(n.Names[0], op)}
 	}
-	args := []any{"eval", b.notesScript, len(n.Names)}
+	args := []any{"eval", b.metadataScript, len(n.Names)}
 	for _, name := range n.Names {
-		args = append(args, b.noteName(name, op))
+		args = append(args, b.metadataName(name, op))
 	}
 	args = append(args, b.scriptClock(), flag(n.Guarded), n.Expected)
 	for _, w := range n.Writes {
@@ -25,7 +25,7 @@ func (b *backend) noteArguments(op *store.Op) []any {
 	return args
 }
 
-func readNotes(call *shared.Call, reply any) error {
+func readMetadata(call *shared.Call, reply any) error {
 	n, result := call.Op.Metadata, &call.Result
 	if isGet(n) {
 		text, _ := reply.(string)

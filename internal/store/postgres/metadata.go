@@ -7,19 +7,19 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// note is a call on notes, and a row for each of its names.
-type note struct {
+// metadataCall is a call on metadata, and a row for each of its names.
+type metadataCall struct {
 	call *shared.Call
 	rows []*row
 }
 
-// noteOf takes its rows from rs, where several calls can share one.
-func (rs rows) noteOf(call *shared.Call) note {
-	n := note{call: call}
+// metadataCallOf takes its rows from rs, so several calls can share a row.
+func (rs rows) metadataCallOf(call *shared.Call) metadataCall {
+	m := metadataCall{call: call}
 	for _, name := range call.Op.Metadata.Names {
-		n.rows = append(n.rows, rs.metadata(name, &call.Op))
+		m.rows = append(m.rows, rs.metadata(name, &call.Op))
 	}
-	return n
+	return m
 }
 
 // metadata returns the row of the text with that name beside op's key.
@@ -30,28 +30,28 @@ func (rs rows) metadata(name string, op *store.Op) *row {
 }
 
 // apply runs the call, and leaves in the rows what is to be written.
-func (n note) apply(clock int64) {
-	notes, result := n.call.Op.Metadata, &n.call.Result
+func (m metadataCall) apply(clock int64) {
+	op, result := m.call.Op.Metadata, &m.call.Result
 	result.Clock, result.OK, result.Texts = clock, false, nil
-	if len(notes.Writes) == 0 {
-		for _, r := range n.rows {
+	if len(op.Writes) == 0 {
+		for _, r := range m.rows {
 			result.Texts = append(result.Texts, string(r.state))
 		}
 		return
 	}
-	if n.err() != nil || notes.Guarded && string(n.rows[0].state) != notes.Expected {
+	if m.err() != nil || op.Guarded && string(m.rows[0].state) != op.Expected {
 		return
 	}
-	for i, w := range notes.Writes {
-		n.rows[i].set(w.Text, clock+w.Life)
+	for i, w := range op.Writes {
+		m.rows[i].set(w.Text, clock+w.Life)
 	}
 	result.OK = true
 }
 
 // err is what keeps a write from running. A read takes no locks.
-func (n note) err() (err error) {
-	for i := range n.call.Op.Metadata.Writes {
-		err = cmp.Or(err, n.rows[i].err)
+func (m metadataCall) err() (err error) {
+	for i := range m.call.Op.Metadata.Writes {
+		err = cmp.Or(err, m.rows[i].err)
 	}
 	return err
 }

@@ -8,32 +8,32 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-func (tl *timeline) note(notes store.MetadataOp) *outcome {
+func (tl *timeline) metadata(op store.MetadataOp) *outcome {
 	tl.Helper()
-	return tl.run(store.Op{Kind: store.Metadata, Key: tl.key, Limits: tl.limits, Metadata: &notes})
+	return tl.run(store.Op{Kind: store.Metadata, Key: tl.key, Limits: tl.limits, Metadata: &op})
 }
 
-func (tl *timeline) writes(notes store.MetadataOp, texts ...string) *outcome {
+func (tl *timeline) writes(op store.MetadataOp, texts ...string) *outcome {
 	tl.Helper()
 	for _, text := range texts {
-		notes.Writes = append(notes.Writes, store.Write{Text: text, Life: minute})
+		op.Writes = append(op.Writes, store.Write{Text: text, Life: minute})
 	}
-	return tl.note(notes)
+	return tl.metadata(op)
 }
 
 func (tl *timeline) reads(want string, names ...string) {
 	tl.Helper()
-	if got := fmt.Sprintf("%q", tl.note(store.MetadataOp{Names: names}).Texts); got != want {
+	if got := fmt.Sprintf("%q", tl.metadata(store.MetadataOp{Names: names}).Texts); got != want {
 		tl.Errorf("%v are %s; want %s", names, got, want)
 	}
 }
 
-func noteTimelines(t *testing.T, h Harness) {
+func metadataTimelines(t *testing.T, h Harness) {
 	if h.Local {
 		return
 	}
 	both := []string{"a", "b"}
-	h.story(t, "notes are written together, or not at all", logOnly, rates("5/1m"), func(tl *timeline) {
+	h.story(t, "texts are written together, or not at all", logOnly, rates("5/1m"), func(tl *timeline) {
 		tl.reads(`[""]`, "a")
 		tl.writes(store.MetadataOp{Names: both, Guarded: true}, "1", "\x00é").admitted()
 		tl.writes(store.MetadataOp{Names: both, Guarded: true}, "2", "2").refused()
@@ -41,7 +41,7 @@ func noteTimelines(t *testing.T, h Harness) {
 		tl.of("another").reads(`[""]`, "a")
 		tl.writes(store.MetadataOp{Names: both, Guarded: true, Expected: "1"}, "3", "").admitted()
 		tl.reads(`["3" ""]`, both...)
-		o := tl.at(second).note(store.MetadataOp{Names: []string{"a"}, Timed: true})
+		o := tl.at(second).metadata(store.MetadataOp{Names: []string{"a"}, Timed: true})
 		o.expect("the clock", o.Clock, epoch+second)
 	})
 	t.Run("guarded writes from three nodes lose none", func(t *testing.T) {
@@ -50,7 +50,7 @@ func noteTimelines(t *testing.T, h Harness) {
 			for added := 0; added < 5; {
 				tl.reads(`[""]`, "missing") // beside the takes and the writes in one batch
 				tl.take(1)
-				text := tl.note(store.MetadataOp{Names: []string{"a"}}).Texts[0]
+				text := tl.metadata(store.MetadataOp{Names: []string{"a"}}).Texts[0]
 				n, _ := strconv.Atoi(text)
 				if tl.writes(store.MetadataOp{Names: []string{"a"}, Guarded: true, Expected: text}, strconv.Itoa(n+1)).OK {
 					added++

@@ -1,8 +1,8 @@
--- Reads or writes the notes in KEYS, in one step.
+-- Reads or writes the metadata in KEYS, in one step.
 --
 --   ARGV[1]    the time in Unix milliseconds, or 0 for the server's
---   ARGV[2]    '1' if nothing is written unless the first note is ARGV[3]
---   ARGV[4...] for each note to write, its text and its life in milliseconds
+--   ARGV[2]    '1' if nothing is written unless the first text is ARGV[3]
+--   ARGV[4...] for each key to write, its text and its life in milliseconds
 --
 -- The reply is the time, and whether it wrote or else the texts.
 
@@ -26,7 +26,7 @@ elseif ARGV[2] == '1' and read(KEYS[1]) ~= ARGV[3] then
   return { clock, 0 }
 end
 
--- A script that fails is not undone, so the note that guards the others is written last.
+-- A script that fails is not undone, so the key that guards the others is written last.
 for k = #KEYS, 1, -1 do
   local text, life = ARGV[2 + 2 * k], ARGV[3 + 2 * k]
   if text == '' then
