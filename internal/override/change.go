@@ -16,7 +16,7 @@ const (
 	mostTries    = 128
 	longestPause = 40 * time.Millisecond
 
-	// spareLife keeps notes for a node whose idea of the store's clock is behind, in milliseconds.
+	// spareLife keeps metadata for a node whose idea of the store's clock is behind, in milliseconds.
 	spareLife = 60_000
 
 	tokenLength = 12
@@ -27,34 +27,34 @@ var errContended = errors.New("other nodes keep changing the zone's bans and gra
 // InDoubt is the error of a change that the store may have made.
 type InDoubt struct{ error }
 
-// Ban refuses a key for so many milliseconds, in place of any earlier ban of an operator's.
+// Ban refuses a key for so many milliseconds, in place of any earlier operator's ban.
 // The address may be the zero Prefix.
-func (b *Table) Ban(key store.Key, address netip.Prefix, lasting int64, reason string) error {
-	_, err := b.change(key, address, func(o *InForce) { o.Ban = &Term{o.now + lasting, reason} })
+func (t *Table) Ban(key store.Key, address netip.Prefix, lasting int64, reason string) error {
+	_, err := t.change(key, address, func(o *InForce) { o.Ban = &Term{o.now + lasting, reason} })
 	return err
 }
 
 // Grant gives a key rates, or no limit if there are none, in place of any earlier grant.
-func (b *Table) Grant(key store.Key, address netip.Prefix, rates Rates, lasting int64, reason string) error {
-	_, err := b.change(key, address, func(o *InForce) { o.Grant = &Grant{Term{o.now + lasting, reason}, rates} })
+func (t *Table) Grant(key store.Key, address netip.Prefix, rates Rates, lasting int64, reason string) error {
+	_, err := t.change(key, address, func(o *InForce) { o.Grant = &Grant{Term{o.now + lasting, reason}, rates} })
 	return err
 }
 
 // Lift ends an operator's ban, and reports whether there was one.
-func (b *Table) Lift(key store.Key) (bool, error) {
-	return b.change(key, netip.Prefix{}, func(o *InForce) { o.Ban = nil })
+func (t *Table) Lift(key store.Key) (bool, error) {
+	return t.change(key, netip.Prefix{}, func(o *InForce) { o.Ban = nil })
 }
 
 // Revoke ends a grant, and reports whether there was one.
-func (b *Table) Revoke(key store.Key) (bool, error) {
-	return b.change(key, netip.Prefix{}, func(o *InForce) { o.Grant = nil })
+func (t *Table) Revoke(key store.Key) (bool, error) {
+	return t.change(key, netip.Prefix{}, func(o *InForce) { o.Grant = nil })
 }
 
 // change begins anew when another node's change came first. The pause lets this node's
 // requests check the copy meanwhile, and keeps two nodes from colliding in step.
-func (b *Table) change(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
+func (t *Table) change(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
 	for range mostTries {
-		changed, err = b.tryChange(key, address, edit)
+		changed, err = t.tryChange(key, address, edit)
 		if !errors.Is(err, errContended) {
 			break
 		}
@@ -64,16 +64,16 @@ func (b *Table) change(key store.Key, address netip.Prefix, edit func(*InForce))
 }
 
 // tryChange alters this node's copy only once the store has taken the change.
-func (b *Table) tryChange(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
-	b.awaitOwnTurn()
-	defer b.endTurn()
-	indexText, err := b.readFor(key)
+func (t *Table) tryChange(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
+	t.beginUpdate()
+	defer t.endUpdate()
+	indexText, err := t.readFor(key)
 	if err != nil {
 		return false, err
 	}
-	e := *b.edition.Load()
-	now := b.clock() + e.skew
-	before := e.pages[pageOf(key)][key].at(now)
+	snap := *t.snapshot.Load()
+	now := t.clock() + snap.skew
+	before := snap.pages[pageOf(key)][key].at(now)
 	after := before
 	edit(&after)
 	if after == before {
@@ -82,34 +82,34 @@ func (b *Table) tryChange(key store.Key, address netip.Prefix, edit func(*InForc
 	if address.IsValid() {
 		after.Address = address
 	}
-	e.set(key, after)
-	if count, _ := tally(now, e.pages[:]...); count > Most && after.count() > before.count() {
+	snap.set(key, after)
+	if count, _ := tally(now, snap.pages[:]...); count > Most && after.count() > before.count() {
 		return false, ErrFull
 	}
 
-	if err := b.source.write(&e, pageOf(key), indexText, now); err != nil {
+	if err := t.source.write(&snap, pageOf(key), indexText, now); err != nil {
 		return false, err
 	}
-	b.publish(&e)
+	t.publish(&snap)
 	return true, nil
 }
 
 // readFor brings the copy up to date for a change to the key, and returns the stored index.
-func (b *Table) readFor(key store.Key) (indexText string, err error) {
-	if b.source == nil {
+func (t *Table) readFor(key store.Key) (indexText string, err error) {
+	if t.source == nil {
 		return "", nil
 	}
-	indexText, err = b.fetch(pageOf(key))
+	indexText, err = t.fetch(pageOf(key))
 	if err != nil {
 		return "", err
 	}
-	return indexText, b.catchUp(indexText)
+	return indexText, t.catchUp(indexText)
 }
 
 // set replaces the key's page with one that has the override, and nothing that has ended.
-func (e *edition) set(key store.Key, to InForce) {
+func (snap *snapshot) set(key store.Key, to InForce) {
 	p, kept := pageOf(key), page{}
-	for other, o := range e.pages[p] {
+	for other, o := range snap.pages[p] {
 		if f := o.at(to.now); f.Any() && other != key {
 			kept[other] = f.Override
 		}
@@ -121,11 +121,11 @@ func (e *edition) set(key store.Key, to InForce) {
 	if len(kept) > 0 {
 		token = rand.Text()[:tokenLength]
 	}
-	e.setPage(p, kept, token)
+	snap.setPage(p, kept, token)
 }
 
-// write stores a page and the index, unless the stored index is no longer the expected one.
-func (s *source) write(e *edition, p int, expected string, now int64) error {
+// write stores a page and the index, unless the stored index is no longer the expected text.
+func (s *source) write(snap *snapshot, p int, expected string, now int64) error {
 	if s == nil {
 		return nil
 	}
@@ -134,11 +134,11 @@ func (s *source) write(e *edition, p int, expected string, now int64) error {
 		return max(0, ends-now) + spareLife
 	}
 	var result store.Result
-	err := s.link.Do(s.op(&store.MetadataOp{
+	err := s.remote.Do(s.op(&store.MetadataOp{
 		Names: []string{indexName, pageName(p)}, Guarded: true, Expected: expected,
 		Writes: []store.Write{
-			{Text: e.index().note(), Life: life(e.pages[:]...)},
-			{Text: document{Version: formatVersion, Keys: e.pages[p]}.note(), Life: life(e.pages[p])},
+			{Text: snap.index().text(), Life: life(snap.pages[:]...)},
+			{Text: document{Version: formatVersion, Keys: snap.pages[p]}.text(), Life: life(snap.pages[p])},
 		},
 	}), &result)
 	switch {

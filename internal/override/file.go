@@ -8,19 +8,19 @@ import (
 // This file is how the Table of a zone in memory persists: as one page with every key.
 
 // Changes returns a number that moves on whenever Save would write something else.
-func (b *Table) Changes() uint64 { return b.changes.Load() }
+func (t *Table) Changes() uint64 { return t.changes.Load() }
 
 // Save writes what is in force.
-func (b *Table) Save(w io.Writer) error {
+func (t *Table) Save(w io.Writer) error {
 	all := page{}
-	for key, f := range b.All() {
+	for key, f := range t.All() {
 		all[key] = f.Override
 	}
 	return json.NewEncoder(w).Encode(document{Version: formatVersion, Keys: all})
 }
 
-// Load fills a new book with what Save wrote.
-func (b *Table) Load(saved *io.SectionReader) error {
+// Load fills a new table with what Save wrote.
+func (t *Table) Load(saved *io.SectionReader) error {
 	text, err := io.ReadAll(saved)
 	if err != nil {
 		return err
@@ -36,10 +36,10 @@ func (b *Table) Load(saved *io.SectionReader) error {
 		}
 		pages[pageOf(key)][key] = o
 	}
-	var e edition
+	var snap snapshot
 	for p, keys := range pages {
-		e.setPage(p, keys, "loaded")
+		snap.setPage(p, keys, "loaded")
 	}
-	b.edition.Store(&e)
+	t.snapshot.Store(&snap)
 	return nil
 }

@@ -20,7 +20,7 @@ import (
 // Most is how many bans and grants a zone may have together.
 const Most = 10_000
 
-// ErrFull is the error of one more.
+// ErrFull is the error of a ban or a grant beyond Most.
 var ErrFull = fmt.Errorf("the zone has %d bans and grants, which is the most; revoke or reset some", Most)
 
 // Override is what operators have done to one key. Its JSON is a stored format, and it never changes.
@@ -109,7 +109,7 @@ func (g *Grant) SameRates(other *Grant) bool {
 	return g == other || g != nil && other != nil && slices.Equal(g.Rates, other.Rates)
 }
 
-// Over returns the granted rates, together with those of own that have other windows. Where
+// Over returns the granted rates, together with own's rates of other windows. Where
 // they are too many, own's shortest give way, since a long window would miss that usage for longer.
 func (r Rates) Over(own []algorithms.Window) []algorithms.Window {
 	merged := append(make([]algorithms.Window, 0, store.MaxWindows), r...)

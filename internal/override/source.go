@@ -18,7 +18,7 @@ const (
 	trustedFor = 1000
 
 	// A node that is deciding checks again this long, and two round trips, before its
-	// trust ends. So none of its requests waits for that.
+	// trust ends. So none of its requests waits for a check.
 	renewAhead = 100
 
 	// leastPause lies between two checks in the background.
@@ -29,31 +29,31 @@ const (
 )
 
 type source struct {
-	link    *shared.Store
+	remote  *shared.Store
 	limits  *store.Limits
 	key     store.Key // which only picks a Cluster's server
 	changed func(store.Key)
 
 	renewAt, trustedUntil atomic.Int64
-	advised               string // the turn guards it
+	advised               string // used only during an update
 }
 
-// NewShared returns the book of a zone in a shared store, and touches no network. It
+// NewShared returns the table of a zone in a shared store, and touches no network. It
 // calls changed for at least the keys whose overrides it finds changed.
-func NewShared(link *shared.Store, zone shared.Keyspace, clock func() int64, changed func(store.Key)) *Table {
-	b, digest := New(clock), sha256.Sum256([]byte(zone.Zone))
-	b.source = &source{link: link, limits: &store.Limits{Zone: zone.Zone, Algorithm: zone.Algorithm}, key: store.Key(digest[:]), changed: changed}
-	return b
+func NewShared(remote *shared.Store, zone shared.Keyspace, clock func() int64, changed func(store.Key)) *Table {
+	t, digest := New(clock), sha256.Sum256([]byte(zone.Zone))
+	t.source = &source{remote: remote, limits: &store.Limits{Zone: zone.Zone, Algorithm: zone.Algorithm}, key: store.Key(digest[:]), changed: changed}
+	return t
 }
 
-// Inherit has a new book apply another's overrides until it has heard from its own store.
-func (b *Table) Inherit(earlier *Table) { b.edition.Store(earlier.edition.Load()) }
+// Inherit has a new table apply another's overrides until it has heard from its own store.
+func (t *Table) Inherit(earlier *Table) { t.snapshot.Store(earlier.snapshot.Load()) }
 
-func (s *source) op(notes *store.MetadataOp) *store.Op {
-	return &store.Op{Kind: store.Metadata, Key: s.key, Limits: s.limits, Metadata: notes}
+func (s *source) op(metadata *store.MetadataOp) *store.Op {
+	return &store.Op{Kind: store.Metadata, Key: s.key, Limits: s.limits, Metadata: metadata}
 }
 
-func (s *source) tell(pages ...page) {
+func (s *source) notify(pages ...page) {
 	for _, p := range pages {
 		for key := range p {
 			s.changed(key)
@@ -64,66 +64,66 @@ func (s *source) tell(pages ...page) {
 var justTheIndex = &store.MetadataOp{Names: []string{indexName}}
 
 // Trusted reports whether the copy is recent enough to decide a request. Otherwise the
-// caller is to check it. Shortly before that, it begins a check in the background.
-func (b *Table) Trusted() bool {
-	if b == nil || b.source == nil {
+// caller is to check it. Shortly before trust ends, it begins a check in the background.
+func (t *Table) Trusted() bool {
+	if t == nil || t.source == nil {
 		return true
 	}
-	switch now := b.clock(); {
-	case now < b.source.renewAt.Load():
-	case now >= b.source.trustedUntil.Load():
+	switch now := t.clock(); {
+	case now < t.source.renewAt.Load():
+	case now >= t.source.trustedUntil.Load():
 		return false
 	default:
-		if _, own := b.takeTurn(); own {
-			go func() { _ = b.check(now, b.askForIndex) }()
+		if _, own := t.tryBeginUpdate(); own {
+			go func() { _ = t.check(now, t.askForIndex) }()
 		}
 	}
 	return true
 }
 
 // Check brings a copy that is not Trusted up to date. If the store fails, the copy stands.
-func (b *Table) Check() {
-	if turn, own := b.takeTurn(); own {
-		_ = b.check(b.clock(), b.askForIndex)
+func (t *Table) Check() {
+	if done, own := t.tryBeginUpdate(); own {
+		_ = t.check(t.clock(), t.askForIndex)
 	} else {
-		<-turn
+		<-done
 	}
 }
 
 // CheckBeside is Check in the round trip of the caller's next call, which is on the
 // given key. It returns a channel that is closed when the check has ended.
-func (b *Table) CheckBeside(key store.Key) <-chan struct{} {
-	turn, own := b.takeTurn()
+func (t *Table) CheckBeside(key store.Key) <-chan struct{} {
+	done, own := t.tryBeginUpdate()
 	if own {
-		asked, end := b.clock(), b.source.link.Beside(key, b.source.op(justTheIndex))
-		go func() { _ = b.check(asked, end) }()
+		asked, end := t.clock(), t.source.remote.Beside(key, t.source.op(justTheIndex))
+		go func() { _ = t.check(asked, end) }()
 	}
-	return turn
+	return done
 }
 
 // Refresh brings the copy up to date, however recent it is.
-func (b *Table) Refresh() error {
-	if b.source == nil {
+func (t *Table) Refresh() error {
+	if t.source == nil {
 		return nil
 	}
-	b.awaitOwnTurn()
-	return b.check(b.clock(), b.askForIndex)
+	t.beginUpdate()
+	return t.check(t.clock(), t.askForIndex)
 }
 
-func (b *Table) askForIndex(result *store.Result) error {
-	return b.source.link.Do(b.source.op(justTheIndex), result)
+func (t *Table) askForIndex(result *store.Result) error {
+	return t.source.remote.Do(t.source.op(justTheIndex), result)
 }
 
-// check needs the turn, and ends it.
-func (b *Table) check(asked int64, askForIndex func(*store.Result) error) error {
-	defer b.endTurn()
+// check is called during an update, and ends it.
+func (t *Table) check(asked int64, askForIndex func(*store.Result) error) error {
+	defer t.endUpdate()
 	var result store.Result
 	err := askForIndex(&result)
-	took := b.clock() - asked
+	took := t.clock() - asked
 	if err == nil {
-		err = b.catchUp(result.Texts[0])
+		err = t.catchUp(result.Texts[0])
 	}
-	s, now := b.source, b.clock()
+	s, now := t.source, t.clock()
 	if err != nil {
 		// Requests would otherwise each wait for a store that fails, on top of their own decisions.
 		s.renewAt.Store(now + leastPause)
@@ -142,18 +142,18 @@ func (s *source) adviseOf(err error) {
 	_, denied := errors.AsType[shared.Denied](err)
 	if (unreadable || denied) && err.Error() != s.advised {
 		s.advised = err.Error()
-		s.link.Advise(fmt.Sprintf("the zone %s does not hear of operators' bans and grants: %v", s.limits.Zone, err))
+		s.remote.Advise(fmt.Sprintf("the zone %s does not hear of operators' bans and grants: %v", s.limits.Zone, err))
 	}
 }
 
 // catchUp makes every page at least as new as the given index.
-func (b *Table) catchUp(indexText string) error {
-	index, err := b.source.parse(indexName, indexText)
+func (t *Table) catchUp(indexText string) error {
+	index, err := t.source.parse(indexName, indexText)
 	if err != nil {
 		return err
 	}
-	for pages := range slices.Chunk(b.edition.Load().stale(index), pagesACall) {
-		if _, err := b.fetch(pages...); err != nil {
+	for pages := range slices.Chunk(t.snapshot.Load().stale(index), pagesACall) {
+		if _, err := t.fetch(pages...); err != nil {
 			return err
 		}
 	}
@@ -161,29 +161,29 @@ func (b *Table) catchUp(indexText string) error {
 }
 
 // fetch reads pages together with the index, which has their tokens, and the store's clock.
-func (b *Table) fetch(pages ...int) (indexText string, err error) {
-	s, notes := b.source, &store.MetadataOp{Names: []string{indexName}, Timed: true}
+func (t *Table) fetch(pages ...int) (indexText string, err error) {
+	s, read := t.source, &store.MetadataOp{Names: []string{indexName}, Timed: true}
 	for _, p := range pages {
-		notes.Names = append(notes.Names, pageName(p))
+		read.Names = append(read.Names, pageName(p))
 	}
 	var result store.Result
-	if err := s.link.Do(s.op(notes), &result); err != nil {
+	if err := s.remote.Do(s.op(read), &result); err != nil {
 		return "", err
 	}
-	e := *b.edition.Load()
-	e.skew = result.Clock - b.clock()
+	snap := *t.snapshot.Load()
+	snap.skew = result.Clock - t.clock()
 	index, err := s.parse(indexName, result.Texts[0])
 	for i, p := range pages {
 		var d document
 		if err == nil && index.Tokens[p] != "" {
 			d, err = s.parse(pageName(p), result.Texts[1+i])
 		}
-		e.setPage(p, d.Keys, index.Tokens[p])
+		snap.setPage(p, d.Keys, index.Tokens[p])
 	}
 	if err != nil {
 		return "", err
 	}
-	b.publish(&e)
+	t.publish(&snap)
 	return result.Texts[0], nil
 }
 

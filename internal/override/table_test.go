@@ -46,10 +46,10 @@ func must(t *testing.T, err error) {
 // fleet is nodes that share a store, whose clock the test sets.
 type fleet struct {
 	*testing.T
-	clock atomic.Int64
-	link  func() *shared.Store
+	clock  atomic.Int64
+	remote func() *shared.Store
 
-	// stored returns the notes by their keys, with when each expires.
+	// stored returns the metadata by its keys, with when each expires.
 	stored func() string
 }
 
@@ -57,7 +57,7 @@ func inEveryStore(t *testing.T, test func(f *fleet)) {
 	t.Run("redis", func(t *testing.T) {
 		server, f := testserver.StartRedis(t), &fleet{T: t}
 		f.clock.Store(epoch)
-		f.link = func() *shared.Store {
+		f.remote = func() *shared.Store {
 			return redis.New(redis.Options{Addresses: []string{server.Address}, Prefix: "srl", Timeout: time.Minute, Clock: f.clock.Load})
 		}
 		f.stored = func() string {
@@ -72,11 +72,11 @@ func inEveryStore(t *testing.T, test func(f *fleet)) {
 		server, f := testserver.StartPostgres(t), &fleet{T: t}
 		f.clock.Store(epoch)
 		pool, _ := postgres.ParseURL(server.URL)
-		f.link = func() *shared.Store {
-			return postgres.New(postgres.Options{Pool: pool, Table: []string{"notes"}, Timeout: time.Minute, Clock: f.clock.Load})
+		f.remote = func() *shared.Store {
+			return postgres.New(postgres.Options{Pool: pool, Table: []string{"metadata"}, Timeout: time.Minute, Clock: f.clock.Load})
 		}
 		f.stored = func() string {
-			return server.Query(fmt.Sprintf(`SELECT coalesce(string_agg(key || ' ' || (expires - %d) / 60000 || 'm ' || encode(state, 'escape') || E'\n', '' ORDER BY length(key)), '') FROM notes`, f.clock.Load()))
+			return server.Query(fmt.Sprintf(`SELECT coalesce(string_agg(key || ' ' || (expires - %d) / 60000 || 'm ' || encode(state, 'escape') || E'\n', '' ORDER BY length(key)), '') FROM metadata`, f.clock.Load()))
 		}
 		test(f)
 	})
@@ -84,14 +84,14 @@ func inEveryStore(t *testing.T, test func(f *fleet)) {
 
 // join starts a node whose clock is off by skew.
 func (f *fleet) join(skew int64) *Table {
-	link := f.link()
-	f.Cleanup(link.Close)
-	return NewShared(link, shared.Keyspace{Zone: "api"}, func() int64 { return f.clock.Load() + skew }, func(store.Key) {})
+	remote := f.remote()
+	f.Cleanup(remote.Close)
+	return NewShared(remote, shared.Keyspace{Zone: "api"}, func() int64 { return f.clock.Load() + skew }, func(store.Key) {})
 }
 
 func (f *fleet) write(b *Table, name, text string) {
 	f.Helper()
-	must(f.T, b.source.link.Do(b.source.op(&store.MetadataOp{Names: []string{name}, Writes: []store.Write{{Text: text, Life: hour}}}), new(store.Result)))
+	must(f.T, b.source.remote.Do(b.source.op(&store.MetadataOp{Names: []string{name}, Writes: []store.Write{{Text: text, Life: hour}}}), new(store.Result)))
 }
 
 func describe(f InForce) (text string) {
@@ -182,7 +182,7 @@ func TestTheStoredFormatNeverChanges(t *testing.T) {
 			true:  "srl:v1:api:.overrides.1:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[2]s\nsrl:v1:api:.overrides:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[1]s\n",
 			false: "api:.overrides:14c2529eb4498c5d1ffd6915d05bf58a 121m %s\napi:.overrides.1:14c2529eb4498c5d1ffd6915d05bf58a 121m %s\n",
 		}[strings.HasSuffix(f.Name(), "redis")]
-		if got := strings.Replace(f.stored(), b.edition.Load().tokens[1], "TOKEN", 1); got != fmt.Sprintf(want, pinnedIndex, pinnedPage) {
+		if got := strings.Replace(f.stored(), b.snapshot.Load().tokens[1], "TOKEN", 1); got != fmt.Sprintf(want, pinnedIndex, pinnedPage) {
 			f.Errorf("the store has\n%s", got)
 		}
 		other := f.join(0)
@@ -220,7 +220,7 @@ func TestAZoneHoldsTenThousand(t *testing.T) {
 		all[numbered(i)] = Override{Ban: &Term{Ends: epoch + 1 + int64(i)}, Grant: &Grant{Term: Term{Ends: epoch + hour}}}
 	}
 	b := New(func() int64 { return now })
-	must(t, b.Load(sectionOf(document{Version: formatVersion, Keys: all}.note())))
+	must(t, b.Load(sectionOf(document{Version: formatVersion, Keys: all}.text())))
 	if err := b.Ban(numbered(Most), noAddress, hour, ""); !errors.Is(err, ErrFull) {
 		t.Errorf("one more gives %v", err)
 	}

@@ -8,9 +8,9 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// A zone's overrides are stored as notes, in JSON. Pages share them out by the first byte
+// A zone's overrides are stored as metadata, in JSON. Pages share them out by the first byte
 // of the key, so that a change makes other nodes fetch only a small part. The index has
-// a random token for each page that holds any, which is new whenever the page is.
+// a random token for each page that is not empty, and the token changes with the page.
 //
 //	overrides     {"version": 1, "tokens": {"<page>": "<token>"}}
 //	overrides.<n> {"version": 1, "keys": {"<fingerprint>": <Override>}}
@@ -33,8 +33,8 @@ type document struct {
 	Keys    page           `json:"keys,omitempty"`
 }
 
-// note returns the stored text, which is empty if there is nothing to keep.
-func (d document) note() string {
+// text returns what is stored, which is empty if there is nothing to keep.
+func (d document) text() string {
 	if len(d.Tokens)+len(d.Keys) == 0 {
 		return ""
 	}
@@ -61,8 +61,8 @@ func parse(text string) (d document, err error) {
 	return d, nil
 }
 
-// edition is a node's copy at one time. It never changes once a Table has it.
-type edition struct {
+// snapshot is a node's copy at one time. It never changes once a Table has it.
+type snapshot struct {
 	pages  [pageCount]page
 	tokens [pageCount]string
 
@@ -76,24 +76,24 @@ type edition struct {
 
 func bitOf(key store.Key) (word byte, bit uint64) { return key[1] % 32, 1 << (key[2] % 64) }
 
-func (e *edition) setPage(p int, keys page, token string) {
-	e.pages[p], e.tokens[p], e.filters[p] = keys, token, [32]uint64{}
+func (snap *snapshot) setPage(p int, keys page, token string) {
+	snap.pages[p], snap.tokens[p], snap.filters[p] = keys, token, [32]uint64{}
 	for key := range keys {
 		word, bit := bitOf(key)
-		e.filters[p][word] |= bit
+		snap.filters[p][word] |= bit
 	}
 }
 
-func (e *edition) find(key store.Key) (o Override, found bool) {
-	if word, bit := bitOf(key); e.filters[pageOf(key)][word]&bit != 0 {
-		o, found = e.pages[pageOf(key)][key]
+func (snap *snapshot) find(key store.Key) (o Override, found bool) {
+	if word, bit := bitOf(key); snap.filters[pageOf(key)][word]&bit != 0 {
+		o, found = snap.pages[pageOf(key)][key]
 	}
 	return o, found
 }
 
-// stale returns the pages of which the index has other tokens.
-func (e *edition) stale(index document) (pages []int) {
-	for p, token := range e.tokens {
+// stale returns the pages whose tokens differ from the index's.
+func (snap *snapshot) stale(index document) (pages []int) {
+	for p, token := range snap.tokens {
 		if token != index.Tokens[p] {
 			pages = append(pages, p)
 		}
@@ -101,9 +101,9 @@ func (e *edition) stale(index document) (pages []int) {
 	return pages
 }
 
-func (e *edition) index() document {
+func (snap *snapshot) index() document {
 	tokens := map[int]string{}
-	for p, token := range e.tokens {
+	for p, token := range snap.tokens {
 		if token != "" {
 			tokens[p] = token
 		}
