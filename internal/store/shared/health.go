@@ -92,7 +92,7 @@ func (s *Store) LastOutage(key store.Key) (lasted, ago time.Duration) {
 		return 0, 0
 	}
 	last := s.health.ended[s.session.backend.Route(key)]
-	return last.to.Sub(last.from), s.probeClock.now().Sub(last.to)
+	return last.to.Sub(last.from), s.Clock.Now().Sub(last.to)
 }
 
 // Check probes every zone on every shard, in the background.
@@ -166,7 +166,7 @@ func (s *Store) setOutage(shard string, h *healthCheck, o *outage, cause error) 
 	covered := func(zone Keyspace, _ failure) bool { return h.covers(zone) }
 	maps.DeleteFunc(h.failures, covered)
 	if h.outage != nil && cause == nil {
-		s.health.ended[shard] = span{h.outage.began, s.probeClock.now()}
+		s.health.ended[shard] = span{h.outage.began, s.Clock.Now()}
 	}
 	h.outage = o
 	maps.DeleteFunc(h.failures, covered)

@@ -25,12 +25,6 @@ const (
 	probeWindow = 1000
 )
 
-// probeClock times the pauses between probes, and outages.
-type probeClock struct {
-	now   func() time.Time
-	after func(time.Duration) <-chan time.Time
-}
-
 // runHealthCheck is a health check's goroutine.
 func (s *Store) runHealthCheck(shard string, h *healthCheck) {
 	for round := 0; ; round++ {
@@ -60,7 +54,7 @@ func (s *Store) pause(d time.Duration) bool {
 	select {
 	case <-s.closing:
 		return false
-	case <-s.probeClock.after(d):
+	case <-s.Clock.After(d):
 		return true
 	}
 }
@@ -68,7 +62,7 @@ func (s *Store) pause(d time.Duration) bool {
 // diagnose probes the zones that had failures. If a zone fails twice in a row, it is down, together
 // with every other zone that fails the second time. It returns the outage, if any.
 func (s *Store) diagnose(shard string, h *healthCheck, failures map[Keyspace]failure, earlier *outage) *outage {
-	began := s.probeClock.now()
+	began := s.Clock.Now()
 	zones := slices.SortedFunc(maps.Keys(failures), byName)
 	key := failures[zones[0]].key
 
@@ -152,7 +146,7 @@ func (s *Store) recheck(shard string, h *healthCheck, o *outage, round int) {
 		}
 	}
 	s.setOutage(shard, h, nil, nil)
-	s.subscribers.notify(func(w Watcher) { w.Up(shard, s.probeClock.now().Sub(o.began)) })
+	s.subscribers.notify(func(w Watcher) { w.Up(shard, s.Clock.Now().Sub(o.began)) })
 }
 
 // probeAll probes the zones together, and returns the errors of those that fail.

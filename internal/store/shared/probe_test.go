@@ -9,11 +9,12 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/redis"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
-// breaker is a store on a real Redis, whose probes wait for the test at each pause.
+// breaker is a store on a real Redis, and its clock. Probes wait for the test at each pause.
 type breaker struct {
 	*testing.T
 	*shared.Store
@@ -35,20 +36,24 @@ var counterLimits = &store.Limits{Zone: "c", Algorithm: algorithms.Counter, Wind
 
 func newBreaker(t *testing.T) *breaker {
 	b := &breaker{T: t, server: testserver.StartRedis(t), pauses: make(chan pause, 1)}
-	b.Store = openRedis(t, b.server.Address, time.Minute)
-	b.SetProbeClock(func() time.Time {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		return b.now
-	}, func(length time.Duration) <-chan time.Time {
-		p := pause{length, make(chan time.Time)}
-		b.pauses <- p
-		return p.over
-	})
+	o := redis.Options{Addresses: []string{b.server.Address}, Prefix: "srl"}
+	b.Store = closing(t, shared.New(shared.Options{Timeout: time.Minute, Clock: b}, o.Open))
 	b.Serve(shared.KeyspaceOf(limits))
 	b.Serve(shared.KeyspaceOf(counterLimits))
 	b.Subscribe(watcher{b})
 	return b
+}
+
+func (b *breaker) Now() time.Time {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.now
+}
+
+func (b *breaker) After(length time.Duration) <-chan time.Time {
+	p := pause{length, make(chan time.Time)}
+	b.pauses <- p
+	return p.over
 }
 
 type watcher struct{ *breaker }

@@ -58,7 +58,21 @@ type Options struct {
 
 	// MaxQueue is how many calls may wait in a pipeline. The default is 65,536.
 	MaxQueue int
+
+	// Clock times outages and the pauses between probes. The default is the system's.
+	Clock Clock
 }
+
+// Clock tells the time, as package time does.
+type Clock interface {
+	Now() time.Time
+	After(time.Duration) <-chan time.Time
+}
+
+type systemClock struct{}
+
+func (systemClock) Now() time.Time                         { return time.Now() }
+func (systemClock) After(d time.Duration) <-chan time.Time { return time.After(d) }
 
 // Keyspace names a zone's keys. They start afresh when its algorithm changes.
 type Keyspace struct {
@@ -77,7 +91,6 @@ type Store struct {
 	open        func(advise func(message string)) Backend
 	errTimeout  error
 	subscribers subscribers
-	probeClock  probeClock
 	closing     chan struct{}
 	sessions    sync.WaitGroup
 
@@ -91,11 +104,11 @@ type Store struct {
 // pass advise whatever it finds that endangers the counts.
 func New(o Options, open func(advise func(message string)) Backend) *Store {
 	o.MaxQueue = cmp.Or(o.MaxQueue, defaultMaxQueue)
+	o.Clock = cmp.Or[Clock](o.Clock, systemClock{})
 	return &Store{
 		Options:    o,
 		open:       open,
 		errTimeout: fmt.Errorf("no answer within the timeout of %s", o.Timeout),
-		probeClock: probeClock{time.Now, time.After},
 		closing:    make(chan struct{}),
 		health:     newHealth(),
 	}
