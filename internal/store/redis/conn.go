@@ -20,7 +20,11 @@ type conn struct {
 	client            *goredis.Client
 	pipeline, address string
 	broken            bool
+	untracked         []untrackedCall // of the running batch
 }
+
+// untrackedCall is a call, and the copy without a Tracking that runs in its place.
+type untrackedCall struct{ original, sent *shared.Call }
 
 // Run implements shared.Conn. A batch is one round trip, and another for whatever
 // the server turned down without running it.
@@ -36,6 +40,11 @@ func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 			commands = append(commands, c.receive(sent[i], reply)...)
 		}
 	}
+	for _, u := range c.untracked {
+		u.original.Result, u.original.Err = u.sent.Result, u.sent.Err
+		u.original.Result.Untracked = u.sent.Err == nil
+	}
+	c.untracked = nil
 	return !c.broken
 }
 
@@ -94,8 +103,9 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 				call.Err = shared.Unsent{Cause: err}
 				continue
 			}
-			call.Op.Tracking, call.Result.Untracked = nil, true
-			calls = append(calls, call)
+			sent := &shared.Call{Op: call.Op, Redirected: call.Redirected}
+			sent.Op.Tracking = nil
+			calls, c.untracked = append(calls, sent), append(c.untracked, untrackedCall{call, sent})
 		}
 		return c.pack(calls)
 	default:

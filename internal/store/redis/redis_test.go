@@ -15,7 +15,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
-const minute, hour = 60_000, 3_600_000
+const epoch, minute, hour = 1_744_934_400_000, 60_000, 3_600_000
 
 // fixture drives a backend directly, so that a test decides what a batch holds.
 type fixture struct {
@@ -27,7 +27,7 @@ type fixture struct {
 }
 
 func newFixture(t testing.TB) *fixture {
-	f := &fixture{t: t, server: testserver.StartRedis(t), now: 1_744_934_400_000}
+	f := &fixture{t: t, server: testserver.StartRedis(t), now: epoch}
 	f.open(Options{})
 	return f
 }

@@ -50,7 +50,9 @@ type Conn interface {
 	Close()
 }
 
-// Call is an operation on its way through a Backend.
+// Call is an operation on its way through a Backend. While a batch runs, Result and Err
+// belong to the backend. It must not write any other field, because the goroutine that
+// keeps the deadlines reads them.
 type Call struct {
 	Op     store.Op
 	Result store.Result
