@@ -27,6 +27,9 @@ var deniedInScript = regexp.MustCompile(`^([A-Z]+) in a script: .*(?:can't run t
 
 var deniedAlone = regexp.MustCompile(`^NOPERM .*no permissions to run the '([a-z]+)' command`)
 
+// anyDenial matches the ACL's refusal of a command or a key, in a script or not.
+var anyDenial = regexp.MustCompile(`NOPERM|no permissions|can't run this command|can't access`)
+
 // explain adds any known remedy to an error, and takes out any password.
 func explain(err error) error {
 	// A server that rejects AUTH as unknown quotes the arguments back.

@@ -77,7 +77,8 @@ func (c *conn) send(ctx context.Context, commands []*command) []*goredis.Cmd {
 // receive hands a reply to the command's calls. It returns the commands to send
 // for the calls that have not run.
 func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
-	switch err, first := reply.Err(), cmd.keys[0][0]; {
+	first := cmd.keys[0][0]
+	switch err := reply.Err(); {
 	case first.Op.Kind == store.Metadata && (err == nil || errors.Is(err, goredis.Nil)):
 		first.Err = readMetadata(first, reply.Val())
 	case first.Op.Kind == store.Metadata && goredis.HasErrorPrefix(err, "NOPERM"):
@@ -112,6 +113,9 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 		_, replied := errors.AsType[goredis.Error](err)
 		c.broken = c.broken || !replied
 		shared.SetErr(slices.Concat(cmd.keys...), c.outcomeOf(err))
+	}
+	if first.Probe && first.Err != nil && anyDenial.MatchString(first.Err.Error()) {
+		first.Err = shared.Deny(first.Err)
 	}
 	return nil
 }

@@ -24,22 +24,27 @@ type health struct {
 
 type span struct{ from, to time.Time }
 
-// healthCheck lasts from a shard's first failed call until all is well again.
+// healthCheck lasts from a shard's first failed call, or from Check, until all is well.
 type healthCheck struct {
-	failures map[Keyspace]failure
-	outage   *outage // nil until probes fail
+	failures  map[Keyspace]failure
+	unchecked map[Keyspace]store.Key // the zones to probe although no call has failed
+	outage    *outage                // nil until probes fail
 }
 
+// failure is a reason to probe a zone, on the server that holds key.
 type failure struct {
+	zone  Keyspace
 	key   store.Key
-	cause error // nil for a check at start
+	cause error // nil for an unchecked zone
 }
 
-// outage covers every zone that has not been seen to work, so that a zone
-// which a reload adds does not wait for a store that is known to be down.
+// outage never changes once a health check has it.
 type outage struct {
-	began   time.Time
-	working map[Keyspace]bool
+	began time.Time
+
+	// down is nil if every zone is down. A zone that a reload adds then does not
+	// wait for a store that is known to be down.
+	down probeErrors
 
 	// zone and key are from the call that failed first.
 	zone Keyspace
@@ -50,9 +55,11 @@ func newHealth() health {
 	return health{zones: map[Keyspace]int{}, checks: map[string]*healthCheck{}, ended: map[string]span{}}
 }
 
-func (h *healthCheck) covers(zone Keyspace) bool {
-	return h != nil && h.outage != nil && !h.outage.working[zone]
+func (o *outage) covers(zone Keyspace) bool {
+	return o != nil && (o.down == nil || o.down[zone] != nil)
 }
+
+func (h *healthCheck) covers(zone Keyspace) bool { return h != nil && h.outage.covers(zone) }
 
 func (h *health) isDown(shard string, zone Keyspace) bool { return h.checks[shard].covers(zone) }
 
@@ -98,11 +105,6 @@ func (s *Store) LastOutage(key store.Key) (lasted, ago time.Duration) {
 // Check probes every zone on every shard, in the background.
 func (s *Store) Check() {
 	zones := s.servedZones()
-	check := func(key store.Key) {
-		for _, zone := range zones {
-			s.requestProbe(zone, key, nil)
-		}
-	}
 	go func() {
 		backend := s.backendToProbe()
 		if backend == nil {
@@ -112,12 +114,12 @@ func (s *Store) Check() {
 		if len(shards) == 0 && len(zones) > 0 {
 			// A Cluster's shards are known once it has been asked something.
 			if s.probe(zones[0], store.Key{}) != nil {
-				check(store.Key{})
+				s.addUnchecked(zones, store.Key{})
 			}
 			shards = backend.Shards()
 		}
 		for _, key := range shards {
-			check(key)
+			s.addUnchecked(zones, key)
 		}
 	}()
 }
@@ -125,52 +127,102 @@ func (s *Store) Check() {
 func (s *Store) servedZones() []Keyspace {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.health.zones))
+	return slices.AppendSeq(make([]Keyspace, 0, len(s.health.zones)), maps.Keys(s.health.zones))
 }
 
-// requestProbe has the zone probed on the shard that holds key.
-func (s *Store) requestProbe(zone Keyspace, key store.Key, cause error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+// checkOf returns the health check of the shard that holds key, and starts it if need
+// be. It returns nil if the store is closed, and needs the store's lock.
+func (s *Store) checkOf(key store.Key) *healthCheck {
 	if s.closed() {
-		return
+		return nil
 	}
 	shard := s.openSession().backend.Route(key)
 	h := s.health.checks[shard]
 	if h == nil {
-		h = &healthCheck{failures: map[Keyspace]failure{}}
+		h = &healthCheck{failures: map[Keyspace]failure{}, unchecked: map[Keyspace]store.Key{}}
 		s.health.checks[shard] = h
 		go s.runHealthCheck(shard, h)
 	}
-	if !h.covers(zone) && h.failures[zone].cause == nil {
-		h.failures[zone] = failure{key, cause}
+	return h
+}
+
+// recordFailure keeps a zone's first failure until the zone is probed.
+func (s *Store) recordFailure(f failure) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if h := s.checkOf(f.key); h != nil && !h.covers(f.zone) && h.failures[f.zone].cause == nil {
+		h.failures[f.zone] = f
 	}
 }
 
-// next returns the failures that a health check has to probe, and ends the check if it has no work.
-func (s *Store) next(shard string, h *healthCheck) (failures map[Keyspace]failure, o *outage) {
+func (s *Store) addUnchecked(zones []Keyspace, key store.Key) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	failures, h.failures = h.failures, map[Keyspace]failure{}
-	if len(failures) == 0 && h.outage == nil {
+	if h := s.checkOf(key); h != nil {
+		h.addUnchecked(zones, key)
+	}
+}
+
+func (h *healthCheck) addUnchecked(zones []Keyspace, key store.Key) {
+	for _, zone := range zones {
+		if !h.covers(zone) {
+			h.unchecked[zone] = key
+		}
+	}
+}
+
+// nextGroup returns the zones to probe next, with failed calls first. It ends a health
+// check that has no work left.
+func (s *Store) nextGroup(shard string, h *healthCheck) (group []failure, o *outage) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	take := func(f failure) (full bool) {
+		delete(h.failures, f.zone)
+		delete(h.unchecked, f.zone)
+		group = append(group, f)
+		return len(group) == groupSize
+	}
+	for _, f := range h.failures {
+		if take(f) {
+			return group, h.outage
+		}
+	}
+	for zone, key := range h.unchecked {
+		if take(failure{zone: zone, key: key}) {
+			break
+		}
+	}
+	if len(group) == 0 && h.outage == nil {
 		delete(s.health.checks, shard)
 	}
-	return failures, h.outage
+	return group, h.outage
 }
 
-// setOutage replaces a health check's outage, which is never changed in place.
-func (s *Store) setOutage(shard string, h *healthCheck, o *outage, cause error) {
+// beginOutage replaces any smaller outage. The zones in checked need no other probe.
+func (s *Store) beginOutage(shard string, h *healthCheck, o *outage, cause error, checked []Keyspace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// Earlier failures have been accounted for, or date from the outage.
-	covered := func(zone Keyspace, _ failure) bool { return h.covers(zone) }
-	maps.DeleteFunc(h.failures, covered)
-	if h.outage != nil && cause == nil {
-		s.health.ended[shard] = span{h.outage.began, s.Clock.Now()}
-	}
 	h.outage = o
-	maps.DeleteFunc(h.failures, covered)
-	if cause != nil && len(o.working) == 0 && s.session != nil {
+	for _, zone := range checked {
+		delete(h.unchecked, zone)
+	}
+	// The outage accounts for the failures of its zones.
+	maps.DeleteFunc(h.failures, func(zone Keyspace, _ failure) bool { return o.covers(zone) })
+	maps.DeleteFunc(h.unchecked, func(zone Keyspace, _ store.Key) bool { return o.covers(zone) })
+	if o.down == nil && s.session != nil {
 		s.session.pipeline(shard).hangUp(cause)
 	}
+}
+
+// endOutage brings every zone up but stillDown. The unchecked zones come up without a
+// probe, and get it afterwards.
+func (s *Store) endOutage(shard string, h *healthCheck, stillDown probeErrors, unchecked []Keyspace) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	o := *h.outage
+	s.health.ended[shard], h.outage = span{o.began, s.Clock.Now()}, nil
+	if len(stillDown) > 0 {
+		o.down, h.outage = stillDown, &o
+	}
+	h.addUnchecked(unchecked, o.key)
 }

@@ -1,21 +1,19 @@
 package shared
 
 import (
-	"cmp"
 	"errors"
 	"maps"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 const (
-	// quickProbe is the pause between probes before a shard is down, and slowProbe after.
-	quickProbe = 50 * time.Millisecond
-	slowProbe  = 250 * time.Millisecond
+	// groupSize zones are probed at once. Probes skip the queue and the congestion window,
+	// so two groups must be a load that any working store can bear.
+	groupSize = fewCalls / 2
 
 	// probeSuffix makes a zone's name into a name that no zone can have, and that a
 	// right to the zone's keys still covers.
@@ -25,139 +23,63 @@ const (
 	probeWindow = 1000
 )
 
-// runHealthCheck is a health check's goroutine.
-func (s *Store) runHealthCheck(shard string, h *healthCheck) {
-	for round := 0; ; round++ {
-		failures, o := s.next(shard, h)
-		switch {
-		case len(failures) == 0 && o == nil:
-			return
-		case len(failures) > 0:
-			o = s.diagnose(shard, h, failures, o)
-		}
-		// Without a pause, a flood on one bad key would be a flood of probes.
-		pause := quickProbe
-		if o != nil {
-			pause = slowProbe
-		}
-		if !s.pause(pause) {
-			return
-		}
-		if o != nil {
-			s.recheck(shard, h, o, round)
-		}
+// probeErrors has the zones whose probes failed.
+type probeErrors map[Keyspace]error
+
+func (failed probeErrors) zoneNames() (names []string) {
+	for zone := range failed {
+		names = append(names, zone.Zone)
 	}
+	slices.Sort(names)
+	return names
 }
 
-// pause returns false, early, if the store is closed.
-func (s *Store) pause(d time.Duration) bool {
-	select {
-	case <-s.closing:
-		return false
-	case <-s.Clock.After(d):
-		return true
-	}
+// serverFault reports whether a whole group failed, and not for lack of a right.
+func (failed probeErrors) serverFault(group []Keyspace) bool {
+	return !slices.ContainsFunc(group, func(zone Keyspace) bool {
+		_, denied := errors.AsType[Denied](failed[zone])
+		return failed[zone] == nil || denied
+	})
 }
 
-// diagnose probes the zones that had failures. If a zone fails twice in a row, it is down, together
-// with every other zone that fails the second time. It returns the outage, if any.
-func (s *Store) diagnose(shard string, h *healthCheck, failures map[Keyspace]failure, earlier *outage) *outage {
-	began := s.Clock.Now()
-	zones := slices.SortedFunc(maps.Keys(failures), byName)
-	key := failures[zones[0]].key
-
-	first := s.probeAll(shard, zones, key)
-	var second map[Keyspace]error
-	all := slices.Compact(slices.SortedFunc(slices.Values(append(s.servedZones(), zones...)), byName))
-	if len(first) > 0 && s.pause(quickProbe) {
-		second = s.probeAll(shard, all, key)
-	}
-	confirmed := slices.IndexFunc(zones, func(zone Keyspace) bool { return first[zone] != nil && second[zone] != nil })
-	if s.closed() {
-		return earlier
-	}
-	if confirmed < 0 {
-		s.reportTransient(zones, failures)
-		return earlier
-	}
-
-	o := &outage{began: began, working: map[Keyspace]bool{}, zone: zones[confirmed], key: key}
-	if earlier != nil {
-		o.began = earlier.began
-	}
-	var names []string
-	for _, zone := range all {
-		if second[zone] == nil {
-			o.working[zone] = true
-		} else {
-			names = append(names, zone.Zone)
-		}
-	}
-	if len(o.working) == 0 {
-		names = nil
-	}
-	s.setOutage(shard, h, o, second[o.zone])
-	s.subscribers.notify(func(w Watcher) { w.Down(shard, names, second[o.zone]) })
-	return o
-}
-
-func byName(a, b Keyspace) int {
-	return cmp.Or(cmp.Compare(a.Zone, b.Zone), cmp.Compare(a.Algorithm, b.Algorithm))
-}
-
-// reportTransient reports failed calls once probes have shown that the store works.
-func (s *Store) reportTransient(zones []Keyspace, failures map[Keyspace]failure) {
-	var transient error
+// mixAlgorithms makes the zones' algorithms alternate. A group then has every
+// algorithm of the zones after it, since a server may run only one of the scripts.
+func mixAlgorithms(zones []Keyspace) []Keyspace {
+	byAlgorithm := map[algorithms.Algorithm][]Keyspace{}
 	for _, zone := range zones {
-		if cause := failures[zone].cause; errors.Is(cause, ErrBusy) {
-			s.subscribers.notify(func(w Watcher) { w.GaveWay(zone.Zone) })
-		} else {
-			transient = cmp.Or(transient, cause)
-		}
+		byAlgorithm[zone.Algorithm] = append(byAlgorithm[zone.Algorithm], zone)
 	}
-	if transient != nil {
-		s.subscribers.notify(func(w Watcher) { w.Hiccup(transient) })
-	}
-}
-
-// recheck probes one of the zones that are down, a different one in each round,
-// and the others only if it works. It ends the outage when none is left.
-func (s *Store) recheck(shard string, h *healthCheck, o *outage, round int) {
-	zones := s.servedZones()
-	if len(zones) == 0 {
-		zones = append(zones, o.zone)
-	}
-	down := slices.DeleteFunc(zones, func(zone Keyspace) bool { return o.working[zone] })
-	if len(down) > 0 {
-		slices.SortFunc(down, byName)
-		i := round % len(down)
-		if len(s.probeAll(shard, down[i:i+1], o.key)) > 0 {
-			return
-		}
-		failed := s.probeAll(shard, slices.Concat(down[:i], down[i+1:]), o.key)
-		if len(failed) > 0 {
-			smaller := *o
-			smaller.working = maps.Clone(o.working)
-			for _, zone := range down {
-				smaller.working[zone] = failed[zone] == nil
+	mixed := make([]Keyspace, 0, len(zones))
+	for i := 0; len(mixed) < len(zones); i++ {
+		for _, same := range byAlgorithm {
+			if i < len(same) {
+				mixed = append(mixed, same[i])
 			}
-			s.setOutage(shard, h, &smaller, nil)
-			return
 		}
 	}
-	s.setOutage(shard, h, nil, nil)
-	s.subscribers.notify(func(w Watcher) { w.Up(shard, s.Clock.Now().Sub(o.began)) })
+	return mixed
 }
 
-// probeAll probes the zones together, and returns the errors of those that fail.
-func (s *Store) probeAll(shard string, zones []Keyspace, key store.Key) map[Keyspace]error {
-	key = s.keyOn(shard, key)
-	failed := map[Keyspace]error{}
+func cutGroup(zones []Keyspace) (group, rest []Keyspace) {
+	n := min(len(zones), groupSize)
+	return zones[:n], zones[n:]
+}
+
+// prober probes zones on one shard.
+type prober struct {
+	*Store
+	shard string
+	key   store.Key
+}
+
+// probeGroup probes a few zones together.
+func (p prober) probeGroup(zones []Keyspace) probeErrors {
+	key, failed := p.keyOn(p.shard, p.key), probeErrors{}
 	var mu sync.Mutex
 	var probes sync.WaitGroup
 	for _, zone := range zones {
 		probes.Go(func() {
-			if err := s.probe(zone, key); err != nil && !errors.Is(err, ErrBusy) {
+			if err := p.probe(zone, key); err != nil && !errors.Is(err, ErrBusy) {
 				mu.Lock()
 				defer mu.Unlock()
 				failed[zone] = err
@@ -166,6 +88,18 @@ func (s *Store) probeAll(shard string, zones []Keyspace, key store.Key) map[Keys
 	}
 	probes.Wait()
 	return failed
+}
+
+// probeRest adds to the errors of a group that has been probed, one more group at a time.
+// After a fault of the server the rest fail unprobed, since each group could take a timeout.
+func (p prober) probeRest(group, rest []Keyspace, failed probeErrors) {
+	for len(rest) > 0 && !failed.serverFault(group) {
+		group, rest = cutGroup(rest)
+		maps.Copy(failed, p.probeGroup(group))
+	}
+	for _, zone := range rest {
+		failed[zone] = failed[group[0]]
+	}
 }
 
 // keyOn returns a key of the shard. It prefers the key that failed, which behind

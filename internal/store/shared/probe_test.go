@@ -22,6 +22,8 @@ type breaker struct {
 	pauses chan pause
 	paused pause
 
+	unsubscribe func()
+
 	mu   sync.Mutex
 	now  time.Time
 	news []string
@@ -40,7 +42,7 @@ func newBreaker(t *testing.T) *breaker {
 	b.Store = closing(t, shared.New(shared.Options{Timeout: time.Minute, Clock: b}, o.Open))
 	b.Serve(shared.KeyspaceOf(limits))
 	b.Serve(shared.KeyspaceOf(counterLimits))
-	b.Subscribe(watcher{b})
+	b.unsubscribe = b.Subscribe(watcher{b})
 	return b
 }
 
@@ -68,6 +70,12 @@ func (b *breaker) hear(news string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.news = append(b.news, news)
+}
+
+func (b *breaker) heard() string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return fmt.Sprint(b.news)
 }
 
 // pausesFor waits until the probes pause, and checks for how long.

@@ -6,7 +6,7 @@
 //   - A server gets as much as it answers in good time (congestion.go). Beyond
 //     that, the zone with the most queued gives way (queue.go).
 //   - Deadlines leave out the time that the node is short of CPU (clock.go).
-//   - Probes, and nothing else, say whether a server is down (health.go).
+//   - Probes, and nothing else, say whether a server is down (health.go, check.go).
 package shared
 
 import (
@@ -38,8 +38,8 @@ func (e Unsent) Error() string { return e.Cause.Error() }
 
 func (e Unsent) Unwrap() error { return e.Cause }
 
-// Denied is the error of a metadata call for which the store's user lacks a right.
-// Decisions need no such right, so it says nothing about the store's health.
+// Denied is the error of a metadata call or a probe for which the store's user lacks
+// a right. It says nothing about the server's health, nor about other zones.
 type Denied struct{ error }
 
 // Deny wraps an error as Denied.
@@ -126,7 +126,7 @@ func (s *Store) observe(op *store.Op, err error) error {
 		return err
 	}
 	if _, denied := errors.AsType[Denied](err); !denied {
-		s.requestProbe(KeyspaceOf(op.Limits), op.Key, err)
+		s.recordFailure(failure{KeyspaceOf(op.Limits), op.Key, err})
 	}
 	return err
 }
