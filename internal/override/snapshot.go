@@ -74,6 +74,9 @@ type snapshot struct {
 	skew int64
 }
 
+// noOverrides is shared by all empty tables, since a snapshot takes 18 KB and most zones have none.
+var noOverrides snapshot
+
 func bitOf(key store.Key) (word byte, bit uint64) { return key[1] % 32, 1 << (key[2] % 64) }
 
 func (snap *snapshot) setPage(p int, keys page, token string) {

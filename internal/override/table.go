@@ -26,7 +26,7 @@ type Table struct {
 // New returns the empty table of a zone in memory. The clock tells Unix milliseconds.
 func New(clock func() int64) *Table {
 	t := &Table{clock: clock}
-	t.snapshot.Store(new(snapshot))
+	t.snapshot.Store(&noOverrides)
 	return t
 }
 

@@ -229,6 +229,16 @@ func TestAZoneHoldsTenThousand(t *testing.T) {
 	must(t, b.Ban(numbered(Most), noAddress, hour, "one has ended"))
 }
 
+func TestZonesWithoutOverridesShareOneSnapshot(t *testing.T) {
+	clock := func() int64 { return epoch }
+	a, b := New(clock), New(clock)
+	if a.snapshot.Load() != b.snapshot.Load() {
+		t.Error("each has its own")
+	}
+	must(t, a.Ban(numbered(1), noAddress, hour, ""))
+	expect(t, b, numbered(1), "")
+}
+
 func TestAGrantReplacesOrAddsWindows(t *testing.T) {
 	for _, c := range [][3]string{
 		{"10/1m", "3/1m 99/1h", "10/1m 99/1h"},
