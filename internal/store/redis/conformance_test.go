@@ -19,6 +19,7 @@ func open(t testing.TB, o Options) store.Store {
 func conform(t *testing.T, o Options, servers ...*testserver.Redis) {
 	storetest.Run(t, storetest.Harness{
 		Open: func(t *testing.T, nodes int, clock func() int64) (stores []store.Store) {
+			o := o
 			o.Clock, o.Prelude = clock, testserver.KeepKeys
 			for range nodes {
 				stores = append(stores, open(t, o))

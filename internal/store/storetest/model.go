@@ -23,9 +23,13 @@ type modelWindow struct{ limit, size int64 }
 
 const saturation = 2_000_000_000_000
 
-func (m *model) sum(size int64, counts func(time int64) bool) (total int64) {
+// sum adds the charges from one time up to another. A model has one goroutine, and the
+// race detector would make this loop most of the suite's work.
+//
+//go:norace
+func (m *model) sum(size, from, to int64) (total int64) {
 	for _, c := range m.charges[size] {
-		if counts(c.time) {
+		if from <= c.time && c.time < to {
 			total += c.amount
 		}
 	}
@@ -35,10 +39,10 @@ func (m *model) sum(size int64, counts func(time int64) bool) (total int64) {
 // usage is exact: a fraction for the counter.
 func (m *model) usage(size, now int64) *big.Rat {
 	if !m.counter {
-		return big.NewRat(m.sum(size, func(time int64) bool { return time > now-size }), 1)
+		return big.NewRat(m.sum(size, now-size+1, math.MaxInt64), 1)
 	}
-	previous := m.sum(size, func(time int64) bool { return time/size == now/size-1 })
-	current := m.sum(size, func(time int64) bool { return time/size == now/size })
+	start := now / size * size
+	previous, current := m.sum(size, start-size, start), m.sum(size, start, start+size)
 	usage := big.NewRat(size-now%size, size)
 	return usage.Add(usage.Mul(usage, big.NewRat(previous, 1)), big.NewRat(current, 1))
 }

@@ -4,6 +4,7 @@ import (
 	"flag"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -177,16 +178,19 @@ func (tr *trial) compare(o *outcome, ok bool) {
 	}
 }
 
-// againstModel runs short random timelines, which rapid shrinks when one fails.
-func againstModel(t *testing.T, h Harness) {
+// fixSeed gives the same timelines on every run, unless a seed was asked for.
+var fixSeed = sync.OnceFunc(func() {
 	if seed := flag.Lookup("rapid.seed"); seed.Value.String() == "0" {
-		_ = seed.Value.Set("1") // the same timelines on every run, unless asked otherwise
+		_ = seed.Value.Set("1")
 	}
-	for _, algorithm := range bothAlgorithms {
-		t.Run(algorithm.String(), func(t *testing.T) {
-			base := h.start(t, 1, algorithm)
-			rapid.Check(t, func(t *rapid.T) { randomTimeline(t, base.of(freshZone()).at(0)) })
-		})
+})
+
+// againstModel runs short random timelines, which rapid shrinks when one fails.
+func againstModel(algorithm algorithms.Algorithm) func(*testing.T, Harness) {
+	return func(t *testing.T, h Harness) {
+		fixSeed()
+		base := h.start(t, 1, algorithm)
+		rapid.Check(t, func(t *rapid.T) { randomTimeline(t, base.of(freshZone()).at(0)) })
 	}
 }
 
@@ -206,7 +210,7 @@ func randomTimeline(t *rapid.T, tl *timeline) {
 
 	tr := newTrial(tl, t.Fatalf)
 	for range 40 {
-		size := rapid.SampledFrom(sizes).Draw(t, "pace")
+		size := rapid.SampledFrom(sizes).Draw(t, "size for the step")
 		step := rapid.SampledFrom([]int64{1, 0, size / 10, size / 7, size / 3, size - 1, size, -size / 20}).Draw(t, "step")
 		tl.clock.Add(step)
 		plan := rapid.SampledFrom(plans).Draw(t, "plan")

@@ -22,13 +22,17 @@ type Harness struct {
 	// Dump returns the stored bytes of a zone.
 	Dump func(t *testing.T, zone string) string
 
-	// Local is set for the store that nodes do not share, which keeps no metadata.
+	// Local is set for the store that nodes do not share, which keeps no metadata. For any
+	// other store, Open and Dump must be safe for concurrent use.
 	Local bool
 }
 
-// Run runs the whole suite.
-func Run(t *testing.T, h Harness) {
-	for name, test := range map[string]func(*testing.T, Harness){
+// parts take about the same time each.
+var parts = []map[string]func(*testing.T, Harness){
+	{"model/log": againstModel(algorithms.Log)},
+	{"model/counter": againstModel(algorithms.Counter)},
+	{"long logs": longLogsAgainstModel},
+	{
 		"log timelines":     logTimelines,
 		"counter timelines": counterTimelines,
 		"shared timelines":  sharedTimelines,
@@ -42,11 +46,24 @@ func Run(t *testing.T, h Harness) {
 		"forgiving":         forgivingTimelines,
 		"surveys":           surveyTimelines,
 		"metadata":          metadataTimelines,
-		"model":             againstModel,
-		"long logs":         longLogsAgainstModel,
 		"races":             races,
-	} {
-		t.Run(name, func(t *testing.T) { test(t, h) })
+	},
+}
+
+// Run runs the whole suite. A shared store runs the parts side by side, since each mostly
+// waits for round trips.
+func Run(t *testing.T, h Harness) {
+	run := func(part int) {
+		for name, test := range parts[part] {
+			t.Run(name, func(t *testing.T) { test(t, h) })
+		}
+	}
+	if !h.Local {
+		parallel(len(parts), run)
+		return
+	}
+	for part := range parts {
+		run(part)
 	}
 }
 
