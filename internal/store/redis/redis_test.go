@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/hex"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -24,6 +25,7 @@ type fixture struct {
 	conn   shared.Conn
 	server *testserver.Redis
 	now    int64
+	step   int64 // is added to now before each reading of the clock
 }
 
 func newFixture(t testing.TB) *fixture {
@@ -34,7 +36,10 @@ func newFixture(t testing.TB) *fixture {
 
 // open connects with the given options, by default to the fixture's server.
 func (f *fixture) open(o Options) {
-	o.Prefix, o.Timeout, o.Clock = "srl", 10*time.Second, func() int64 { return f.now }
+	o.Prefix, o.Timeout, o.Clock = "srl", 10*time.Second, func() int64 {
+		f.now += f.step
+		return f.now
+	}
 	if o.Addresses == nil {
 		o.Addresses = []string{f.server.Address}
 	}
@@ -75,6 +80,20 @@ func (f *fixture) run(calls ...*shared.Call) (outcomes string) {
 		}
 	}
 	return outcomes
+}
+
+// fill sends a take many times, each a millisecond later, in one round trip.
+func (f *fixture) fill(like *shared.Call, cost int64, times int) {
+	call, c := &shared.Call{Op: like.Op}, f.conn.(*conn)
+	call.Op.Cost, call.Op.Amount = cost, cost
+	commands := slices.Repeat(c.pack([]*shared.Call{call}), times)
+	f.step = 1
+	for _, reply := range c.send(f.t.Context(), commands) {
+		if again := c.receive(commands[0], reply); again != nil || call.Err != nil || !call.Result.OK {
+			f.t.Fatalf("got %+v, %v", call.Result, call.Err)
+		}
+	}
+	f.step = 0
 }
 
 func (f *fixture) nameOf(call *shared.Call) string { return f.keyName(call.Op.Limits.Zone, &call.Op) }
@@ -189,10 +208,7 @@ func TestALongLogIsSearchedAndNotRead(t *testing.T) {
 	f := newFixture(t)
 	f.open(Options{Prelude: testserver.KeepKeys})
 	call := take(algorithms.Log, 1, 10_000, hour)
-	for range 10_000 {
-		f.now++
-		f.run(call)
-	}
+	f.fill(call, 1, 10_000)
 	for _, pause := range []int64{0, hour - 5000, 4900, hour} { // none expire, then half, nearly all, all
 		f.now += pause
 		f.server.Do("config", "resetstat")

@@ -36,9 +36,7 @@ func TestAKeysRefundsAreMadeInOnePass(t *testing.T) {
 		for range 256 {
 			refunds = append(refunds, f.charge(call, cost))
 		}
-		for range 5000 {
-			f.charge(call, cost)
-		}
+		f.fill(call, cost, 5000)
 		f.server.Do("config", "resetstat")
 		f.run(refunds...)
 		scripts, reads, writes := f.server.ScriptCalls(), f.commandCalls("getrange"), f.commandCalls("set", "setrange")
@@ -56,9 +54,7 @@ func TestAScriptHandsBackItsKeysWhenItHasDoneEnough(t *testing.T) {
 		call := take(algorithms.Log, key, 100_000, hour)
 		call.Op.Limits.MaxEntries = 100_000
 		refunds = append(refunds, f.charge(call, 2))
-		for range 6000 {
-			f.charge(call, 1)
-		}
+		f.fill(call, 1, 6000)
 	}
 	f.server.Do("config", "resetstat")
 	f.run(refunds...)
