@@ -53,33 +53,54 @@ type fleet struct {
 	stored func() string
 }
 
-func inEveryStore(t *testing.T, test func(f *fleet)) {
-	t.Run("redis", func(t *testing.T) {
-		server, f := testserver.StartRedis(t), &fleet{T: t}
-		f.clock.Store(epoch)
-		f.remote = func() *shared.Store {
-			return redis.New(redis.Options{Addresses: []string{server.Address}, Prefix: "srl", Timeout: time.Minute, Clock: f.clock.Load})
-		}
-		f.stored = func() string {
-			return server.Do("eval", `local keys, all = redis.call('KEYS', '*'), ''
-				table.sort(keys)
-				for _, key in ipairs(keys) do all = all .. key .. ' ' .. math.ceil(redis.call('TTL', key) / 60) .. 'm ' .. redis.call('GET', key) .. '\n' end
-				return all`, 0)
-		}
-		test(f)
-	})
-	t.Run("postgres", func(t *testing.T) {
-		server, f := testserver.StartPostgres(t), &fleet{T: t}
-		f.clock.Store(epoch)
-		pool, _ := postgres.ParseURL(server.URL)
-		f.remote = func() *shared.Store {
-			return postgres.New(postgres.Options{Pool: pool, Table: []string{"metadata"}, Timeout: time.Minute, Clock: f.clock.Load})
-		}
-		f.stored = func() string {
-			return server.Query(fmt.Sprintf(`SELECT coalesce(string_agg(key || ' ' || (expires - %d) / 60000 || 'm ' || encode(state, 'escape') || E'\n', '' ORDER BY length(key)), '') FROM metadata`, f.clock.Load()))
-		}
-		test(f)
-	})
+func TestInEveryStore(t *testing.T) {
+	redisServer, postgresServer := testserver.StartRedis(t), testserver.StartPostgres(t)
+	namespace := 0
+	for name, test := range map[string]func(*fleet){
+		"overrides end by the store's clock on every node": overridesEndByTheStoresClock,
+		"changes from many nodes at once are all kept":     concurrentChangesAreKept,
+		"the stored format never changes":                  storedFormatIsPinned,
+		"what cannot be read is named and left alone":      unreadableTextIsLeftAlone,
+	} {
+		namespace++
+		db, table := namespace, fmt.Sprint("metadata", namespace)
+		t.Run(name+"/redis", func(t *testing.T) { test(redisFleet(t, redisServer, db)) })
+		t.Run(name+"/postgres", func(t *testing.T) { test(postgresFleet(t, postgresServer, table)) })
+	}
+}
+
+func newFleet(t *testing.T) *fleet {
+	t.Parallel()
+	f := &fleet{T: t}
+	f.clock.Store(epoch)
+	return f
+}
+
+func redisFleet(t *testing.T, server *testserver.Redis, db int) *fleet {
+	f := newFleet(t)
+	f.remote = func() *shared.Store {
+		return redis.New(redis.Options{Addresses: []string{server.Address}, DB: db, Prefix: "srl", Timeout: time.Minute, Clock: f.clock.Load})
+	}
+	f.stored = func() string {
+		return server.Do("eval", `redis.call('SELECT', ARGV[1])
+			local keys, all = redis.call('KEYS', '*'), ''
+			table.sort(keys)
+			for _, key in ipairs(keys) do all = all .. key .. ' ' .. math.ceil(redis.call('TTL', key) / 60) .. 'm ' .. redis.call('GET', key) .. '\n' end
+			return all`, 0, db)
+	}
+	return f
+}
+
+func postgresFleet(t *testing.T, server *testserver.Postgres, table string) *fleet {
+	f := newFleet(t)
+	pool, _ := postgres.ParseURL(server.URL)
+	f.remote = func() *shared.Store {
+		return postgres.New(postgres.Options{Pool: pool, Table: []string{table}, Timeout: time.Minute, Clock: f.clock.Load})
+	}
+	f.stored = func() string {
+		return server.Query(fmt.Sprintf(`SELECT coalesce(string_agg(key || ' ' || (expires - %d) / 60000 || 'm ' || encode(state, 'escape') || E'\n', '' ORDER BY length(key)), '') FROM %s`, f.clock.Load(), table))
+	}
+	return f
 }
 
 // join starts a node whose clock is off by skew.
@@ -114,55 +135,51 @@ func expect(t *testing.T, b *Table, key store.Key, want string) {
 	}
 }
 
-func TestOverridesEndByTheStoresClockOnEveryNode(t *testing.T) {
-	inEveryStore(t, func(f *fleet) {
-		a, b, key := f.join(-hour), f.join(7013), numbered(1)
-		must(f.T, a.Ban(key, netip.MustParsePrefix("192.0.2.1/32"), 5000, "spam"))
-		must(f.T, b.Grant(key, noAddress, ratesOf("9/1m"), 8000, "sorry"))
-		must(f.T, a.Refresh())
-		for _, step := range []struct {
-			at   int64
-			want string
-		}{
-			{4999, `ban 1 "spam" grant [9/1m] 3001 "sorry" 192.0.2.1/32`}, {5000, `grant [9/1m] 3000 "sorry" 192.0.2.1/32`}, {8000, ""},
-		} {
-			f.clock.Store(epoch + step.at)
-			expect(f.T, a, key, step.want)
-			expect(f.T, b, key, step.want)
-		}
-		if revoked, err := b.Revoke(key); revoked || err != nil {
-			f.Errorf("a grant that had ended was revoked: %v", err)
-		}
-	})
+func overridesEndByTheStoresClock(f *fleet) {
+	a, b, key := f.join(-hour), f.join(7013), numbered(1)
+	must(f.T, a.Ban(key, netip.MustParsePrefix("192.0.2.1/32"), 5000, "spam"))
+	must(f.T, b.Grant(key, noAddress, ratesOf("9/1m"), 8000, "sorry"))
+	must(f.T, a.Refresh())
+	for _, step := range []struct {
+		at   int64
+		want string
+	}{
+		{4999, `ban 1 "spam" grant [9/1m] 3001 "sorry" 192.0.2.1/32`}, {5000, `grant [9/1m] 3000 "sorry" 192.0.2.1/32`}, {8000, ""},
+	} {
+		f.clock.Store(epoch + step.at)
+		expect(f.T, a, key, step.want)
+		expect(f.T, b, key, step.want)
+	}
+	if revoked, err := b.Revoke(key); revoked || err != nil {
+		f.Errorf("a grant that had ended was revoked: %v", err)
+	}
 }
 
-func TestChangesFromManyNodesAtOnceAreAllKept(t *testing.T) {
-	inEveryStore(t, func(f *fleet) {
-		var nodes sync.WaitGroup
-		for node := range 3 {
-			b := f.join(0)
-			nodes.Go(func() {
-				for i := range 50 {
-					if err := b.Ban(numbered(3*i+node), noAddress, hour, ""); err != nil {
-						f.Error(err)
-					}
+func concurrentChangesAreKept(f *fleet) {
+	var nodes sync.WaitGroup
+	for node := range 3 {
+		b := f.join(0)
+		nodes.Go(func() {
+			for i := range 50 {
+				if err := b.Ban(numbered(3*i+node), noAddress, hour, ""); err != nil {
+					f.Error(err)
 				}
-			})
-		}
-		nodes.Wait()
-		late := f.join(0)
-		late.Check()
-		if got := len(maps.Collect(late.All())); got != 150 {
-			f.Errorf("%d of 150 bans were kept", got)
-		}
-		for i := range 150 {
-			_, err := late.Lift(numbered(i))
-			must(f.T, err)
-		}
-		if stored := f.stored(); stored != "" {
-			f.Errorf("with every ban lifted, the store has %s", stored)
-		}
-	})
+			}
+		})
+	}
+	nodes.Wait()
+	late := f.join(0)
+	late.Check()
+	if got := len(maps.Collect(late.All())); got != 150 {
+		f.Errorf("%d of 150 bans were kept", got)
+	}
+	for i := range 150 {
+		_, err := late.Lift(numbered(i))
+		must(f.T, err)
+	}
+	if stored := f.stored(); stored != "" {
+		f.Errorf("with every ban lifted, the store has %s", stored)
+	}
 }
 
 const (
@@ -173,41 +190,37 @@ const (
 )
 
 // Every later release must read these keys.
-func TestTheStoredFormatNeverChanges(t *testing.T) {
-	inEveryStore(t, func(f *fleet) {
-		b, key := f.join(0), numbered(0x41)
-		must(f.T, b.Ban(key, netip.MustParsePrefix("2001:db8::/64"), hour, "spam"))
-		must(f.T, b.Grant(key, noAddress, ratesOf("2/concurrent 9/1m 5/calendar-month"), 2*hour, ""))
-		want := map[bool]string{
-			true:  "srl:v1:api:.overrides.1:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[2]s\nsrl:v1:api:.overrides:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[1]s\n",
-			false: "api:.overrides:14c2529eb4498c5d1ffd6915d05bf58a 121m %s\napi:.overrides.1:14c2529eb4498c5d1ffd6915d05bf58a 121m %s\n",
-		}[strings.HasSuffix(f.Name(), "redis")]
-		if got := strings.Replace(f.stored(), b.snapshot.Load().tokens[1], "TOKEN", 1); got != fmt.Sprintf(want, pinnedIndex, pinnedPage) {
-			f.Errorf("the store has\n%s", got)
-		}
-		other := f.join(0)
-		other.Check()
-		expect(f.T, other, key, pinnedOverride)
-	})
+func storedFormatIsPinned(f *fleet) {
+	b, key := f.join(0), numbered(0x41)
+	must(f.T, b.Ban(key, netip.MustParsePrefix("2001:db8::/64"), hour, "spam"))
+	must(f.T, b.Grant(key, noAddress, ratesOf("2/concurrent 9/1m 5/calendar-month"), 2*hour, ""))
+	want := map[bool]string{
+		true:  "srl:v1:api:.overrides.1:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[2]s\nsrl:v1:api:.overrides:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[1]s\n",
+		false: "api:.overrides:14c2529eb4498c5d1ffd6915d05bf58a 121m %s\napi:.overrides.1:14c2529eb4498c5d1ffd6915d05bf58a 121m %s\n",
+	}[strings.HasSuffix(f.Name(), "redis")]
+	if got := strings.Replace(f.stored(), b.snapshot.Load().tokens[1], "TOKEN", 1); got != fmt.Sprintf(want, pinnedIndex, pinnedPage) {
+		f.Errorf("the store has\n%s", got)
+	}
+	other := f.join(0)
+	other.Check()
+	expect(f.T, other, key, pinnedOverride)
 }
 
-func TestWhatCannotBeReadIsNamedAndLeftAlone(t *testing.T) {
-	inEveryStore(t, func(f *fleet) {
-		b, key := f.join(0), numbered(1)
-		must(f.T, b.Ban(key, noAddress, hour, ""))
-		for text, want := range map[string]string{`{"version":2,"tokens":7}`: "format version 2", "hello": "damaged"} {
-			f.write(b, indexName, text)
-			for _, err := range []error{b.Refresh(), b.Ban(numbered(2), noAddress, hour, "")} {
-				if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "api:.overrides") {
-					f.Errorf("%s gives %v", text, err)
-				}
-			}
-			expect(f.T, b, key, `ban 3600000 ""`)
-			if !strings.Contains(f.stored(), text) {
-				f.Error("it was overwritten")
+func unreadableTextIsLeftAlone(f *fleet) {
+	b, key := f.join(0), numbered(1)
+	must(f.T, b.Ban(key, noAddress, hour, ""))
+	for text, want := range map[string]string{`{"version":2,"tokens":7}`: "format version 2", "hello": "damaged"} {
+		f.write(b, indexName, text)
+		for _, err := range []error{b.Refresh(), b.Ban(numbered(2), noAddress, hour, "")} {
+			if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "api:.overrides") {
+				f.Errorf("%s gives %v", text, err)
 			}
 		}
-	})
+		expect(f.T, b, key, `ban 3600000 ""`)
+		if !strings.Contains(f.stored(), text) {
+			f.Error("it was overwritten")
+		}
+	}
 }
 
 func sectionOf(text string) *io.SectionReader {

@@ -49,10 +49,11 @@ func expectUsed(t *testing.T, s store.Store, key int, want int64) {
 	}
 }
 
-func conform(t *testing.T, server *testserver.Postgres, url string) {
+func conform(t *testing.T, server *testserver.Postgres, url, table string) {
+	t.Parallel()
 	storetest.Run(t, storetest.Harness{
 		Open: func(t *testing.T, nodes int, clock func() int64) (stores []store.Store) {
-			o := options(t, url, "limits")
+			o := options(t, url, table)
 			o.Clock, o.Grace = clock, 200*365*24*time.Hour
 			for range nodes {
 				stores = append(stores, connect(t, o))
@@ -60,7 +61,7 @@ func conform(t *testing.T, server *testserver.Postgres, url string) {
 			return stores
 		},
 		Dump: func(_ *testing.T, zone string) string {
-			return server.Query("SELECT string_agg(expires || ':' || state, '') FROM limits WHERE key LIKE '" + zone + ":%'")
+			return server.Query("SELECT string_agg(expires || ':' || state, '') FROM " + table + " WHERE key LIKE '" + zone + ":%'")
 		},
 	})
 }
@@ -69,13 +70,10 @@ func TestConformance(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartPostgres(t)
 	server.Query("ALTER DATABASE postgres SET default_transaction_isolation = 'serializable'")
-	conform(t, server, server.URL)
-}
-
-func TestConformanceThroughPgBouncer(t *testing.T) {
-	t.Parallel()
-	server := testserver.StartPostgres(t)
-	conform(t, server, testserver.PostgresURL("postgres", testserver.StartPgBouncer(t, server))+"&default_query_exec_mode=exec")
+	t.Run("direct", func(t *testing.T) { conform(t, server, server.URL, "direct") })
+	t.Run("through PgBouncer", func(t *testing.T) {
+		conform(t, server, testserver.PostgresURL("postgres", testserver.StartPgBouncer(t, server))+"&default_query_exec_mode=exec", "pooled")
+	})
 }
 
 func TestSchema(t *testing.T) {
@@ -168,9 +166,14 @@ func TestOnlyDurableCountsSurviveACrash(t *testing.T) {
 	expectUsed(t, converted, 1, 2)
 }
 
-func TestAHeldRowDelaysOnlyItsOwnKey(t *testing.T) {
+func TestOneRowsTroubleStaysWithItsKey(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartPostgres(t)
+	t.Run("a held row delays only its own key", func(t *testing.T) { testHeldRow(t, server) })
+	t.Run("a corrupt row fails only its own key, until a reset", func(t *testing.T) { testCorruptRow(t, server) })
+}
+
+func testHeldRow(t *testing.T, server *testserver.Postgres) {
 	o := options(t, server.URL, "limits")
 	o.Timeout = time.Minute
 	s := connect(t, o)
@@ -201,12 +204,10 @@ func TestAHeldRowDelaysOnlyItsOwnKey(t *testing.T) {
 	}
 }
 
-func TestACorruptRowFailsOnlyItsOwnKeyUntilReset(t *testing.T) {
-	t.Parallel()
-	server := testserver.StartPostgres(t)
-	s := connect(t, options(t, server.URL, "limits"))
+func testCorruptRow(t *testing.T, server *testserver.Postgres) {
+	s := connect(t, options(t, server.URL, "corrupt"))
 	expectUsed(t, s, 0, 1)
-	server.Query("UPDATE limits SET state = 'nonsense'")
+	server.Query("UPDATE corrupt SET state = 'nonsense'")
 	if _, err := take(s, twoAnHour, 0); !errors.Is(err, ledger.ErrCorrupt) {
 		t.Errorf("got %v", err)
 	}
