@@ -57,7 +57,7 @@ func TestCheckingManyZonesHoldsUpNoDecision(t *testing.T) {
 	t.Run("postgres", func(t *testing.T) {
 		t.Parallel()
 		relay := testserver.StartRelay(t, testserver.StartPostgres(t).Address)
-		run(t, relay, openPostgres(t, testserver.PostgresURL("postgres", relay.Address), 2*time.Second))
+		run(t, relay, openPostgres(t, testserver.PostgresURL("postgres", relay.Address), "limits", 2*time.Second))
 	})
 }
 

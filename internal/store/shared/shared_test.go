@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/postgres"
@@ -27,12 +29,12 @@ func openRedis(t *testing.T, address string, timeout time.Duration) *shared.Stor
 	return closing(t, redis.New(redis.Options{Addresses: []string{address}, Prefix: "srl", Timeout: timeout}))
 }
 
-func openPostgres(t *testing.T, url string, timeout time.Duration) *shared.Store {
+func openPostgres(t *testing.T, url, table string, timeout time.Duration) *shared.Store {
 	config, err := postgres.ParseURL(url)
 	if err != nil {
 		t.Fatal(err)
 	}
-	return closing(t, postgres.New(postgres.Options{Pool: config, Table: []string{"limits"}, Timeout: timeout}))
+	return closing(t, postgres.New(postgres.Options{Pool: config, Table: []string{table}, Timeout: timeout}))
 }
 
 func takeOf(key int) *store.Op {
@@ -66,6 +68,22 @@ func expectExact(t *testing.T, s *shared.Store) {
 	}
 }
 
+// awaitConnections keeps calling, since a node that is short of CPU discards the round trips that it measures.
+func awaitConnections(t *testing.T, s *shared.Store, want string, count func() string) {
+	t.Helper()
+	testserver.Eventually(t, want+" connections", func() error {
+		peek := takeOf(1)
+		peek.Amount = 0
+		if err := s.Do(peek, new(store.Result)); err != nil {
+			return err
+		}
+		if got := count(); got != want {
+			return fmt.Errorf("there are %s", got)
+		}
+		return nil
+	})
+}
+
 func far(t *testing.T, address string) *testserver.Relay {
 	relay := testserver.StartRelay(t, address)
 	relay.SetRoundTrip(16 * time.Millisecond)
@@ -78,7 +96,9 @@ func TestAFarRedisGetsSeveralBatchesInFlight(t *testing.T) {
 	relay := far(t, server.Address)
 	s := openRedis(t, relay.Address, time.Minute)
 	expectExact(t, s)
-	server.Await("connected_clients:9\r", "info", "clients")
+	awaitConnections(t, s, "9", func() string {
+		return server.Client.InfoMap(t.Context(), "clients").Item("Clients", "connected_clients")
+	})
 
 	// Each call finds the earlier calls held up, and leaves without them.
 	server.Do("client", "pause", 60_000, "write")
@@ -100,22 +120,30 @@ func TestAFarPostgresGetsAsManyConnectionsAsItAllows(t *testing.T) {
 		"refused": {"3", "", ""},
 		"filled":  {"8", "", ""},
 	} {
+		server.Query("CREATE ROLE " + role + " LOGIN CONNECTION LIMIT " + c.limit + "; GRANT ALL ON SCHEMA public TO " + role)
 		t.Run(role, func(t *testing.T) {
-			server.Query("DROP TABLE IF EXISTS limits; CREATE ROLE " + role + " LOGIN CONNECTION LIMIT " + c.limit + "; GRANT ALL ON SCHEMA public TO " + role)
-			s := openPostgres(t, testserver.PostgresURL(role, far(t, server.Address).Address)+c.parameters, time.Minute)
+			t.Parallel()
+			s := openPostgres(t, testserver.PostgresURL(role, far(t, server.Address).Address)+c.parameters, role, time.Minute)
 			expectExact(t, s)
+			connections := "SELECT count(*) FROM pg_stat_activity WHERE usename = '" + role + "'"
 			if c.want != "" {
-				server.Await(c.want, "SELECT count(*) FROM pg_stat_activity WHERE usename = '"+role+"'")
+				awaitConnections(t, s, c.want, func() string { return server.Query(connections) })
 			}
 
 			// The pipeline that waits for a held row must still get its connection.
-			var holder sync.WaitGroup
-			holder.Go(func() { server.Query("BEGIN; UPDATE limits SET expires = expires; SELECT pg_sleep(1); COMMIT") })
-			server.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
-			if err := s.Do(takeOf(1), new(store.Result)); err != nil {
+			holder, err := pgx.Connect(t.Context(), server.URL)
+			if err != nil {
+				t.Fatal(err)
+			}
+			if _, err := holder.Exec(t.Context(), "BEGIN; UPDATE "+role+" SET expires = expires"); err != nil {
+				t.Fatal(err)
+			}
+			held := make(chan error, 1)
+			go func() { held <- s.Do(takeOf(1), new(store.Result)) }()
+			server.Await("1", connections+" AND wait_event_type = 'Lock'")
+			if err := errors.Join(holder.Close(t.Context()), <-held); err != nil {
 				t.Error(err)
 			}
-			holder.Wait()
 		})
 	}
 }
@@ -124,26 +152,31 @@ func TestAFarPostgresTakesTwoRoundTripsFromItsFirstBatch(t *testing.T) {
 	t.Parallel()
 	relay := testserver.StartRelay(t, testserver.StartPostgres(t).Address)
 	relay.SetRoundTrip(200 * time.Millisecond)
-	s := openPostgres(t, testserver.PostgresURL("postgres", relay.Address)+"&pool_max_conns=3", 750*time.Millisecond)
+	s := openPostgres(t, testserver.PostgresURL("postgres", relay.Address)+"&pool_max_conns=3", "limits", 750*time.Millisecond)
 	testserver.Eventually(t, "a decision within four round trips", func() error { return s.Do(takeOf(1), new(store.Result)) })
 }
 
 func TestRefundsOutlastABacklog(t *testing.T) {
-	const keys = 1000
+	t.Parallel()
+	const keys = 4000
 	server := testserver.StartRedis(t)
-	relay := testserver.StartRelay(t, server.Address)
-	s := openRedis(t, relay.Address, time.Second)
+	patient := openRedis(t, server.Address, time.Minute)
 	refunds := make([]*store.Op, keys)
 	inParallel(keys, func(key int) {
 		var result store.Result
-		if err := s.Do(takeOf(key), &result); err != nil {
+		if err := patient.Do(takeOf(key), &result); err != nil {
 			t.Error(err)
 		}
 		refunds[key] = takeOf(key)
 		refunds[key].Kind, refunds[key].Amount, refunds[key].Receipt = store.Settle, -1, result.Receipt()
 	})
 
-	relay.Throttle(20_000) // under 200 refunds a second on a connection
+	relay := testserver.StartRelay(t, server.Address)
+	s := openRedis(t, relay.Address, time.Second)
+	testserver.Eventually(t, "a connection", func() error {
+		return s.Do(&store.Op{Kind: store.Survey, Limits: limits}, new(store.Result))
+	})
+	relay.Throttle(20_000) // under 200 refunds a second on each of at most 8 connections
 	var late atomic.Int64
 	inParallel(keys, func(key int) {
 		if errors.Is(s.Do(refunds[key], new(store.Result)), shared.ErrBusy) {
@@ -153,6 +186,7 @@ func TestRefundsOutlastABacklog(t *testing.T) {
 	if late.Load() == 0 {
 		t.Error("there was no backlog")
 	}
+	relay.Throttle(1e9)
 	server.Await("[]", "keys", "srl:v1:z:log:*")
 }
 
