@@ -54,7 +54,7 @@ func conform(t *testing.T, server *testserver.Postgres, url, table string) {
 	storetest.Run(t, storetest.Harness{
 		Open: func(t *testing.T, nodes int, clock func() int64) (stores []store.Store) {
 			o := options(t, url, table)
-			o.Clock, o.Grace = clock, 200*365*24*time.Hour
+			o.Clock = clock
 			for range nodes {
 				stores = append(stores, connect(t, o))
 			}
@@ -70,10 +70,30 @@ func TestConformance(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartPostgres(t)
 	server.Query("ALTER DATABASE postgres SET default_transaction_isolation = 'serializable'")
+	server.Query(storetest.KeepRows)
 	t.Run("direct", func(t *testing.T) { conform(t, server, server.URL, "direct") })
 	t.Run("through PgBouncer", func(t *testing.T) {
 		conform(t, server, testserver.PostgresURL("postgres", testserver.StartPgBouncer(t, server))+"&default_query_exec_mode=exec", "pooled")
 	})
+}
+
+func TestKeepRowsOutlastsASweep(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	expectUsed(t, connect(t, options(t, server.URL, "swept")), 1, 1)
+	server.Query(storetest.KeepRows)
+	expectUsed(t, connect(t, options(t, server.URL, "kept")), 1, 1)
+	for table, want := range map[string]string{"swept": "0", "kept": "1"} {
+		o := options(t, server.URL, table)
+		o.Clock = func() int64 { return time.Now().AddDate(100, 0, 0).UnixMilli() }
+		b := open(o, nil)
+		m := &maintenance{backend: b}
+		if err := m.sweep(t.Context()); err != nil || server.Query("SELECT count(*) FROM "+table) != want {
+			t.Errorf("%s does not have %s rows: %v", table, want, err)
+		}
+		m.disconnect()
+		b.Close()
+	}
 }
 
 func TestSchema(t *testing.T) {

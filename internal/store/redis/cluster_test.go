@@ -26,7 +26,7 @@ func TestWhileASlotMoves(t *testing.T) {
 		call := tracked(take(algorithms.Log, 1, 5, hour), 1)
 		_, to := beginMove(call.Op.Key)
 		f := &fixture{t: t, server: to, now: epoch}
-		f.open(Options{})
+		f.open(Options{}, "")
 		call.Redirected = true
 		if got := f.run(call); got != "a" || !call.Result.Untracked || call.Op.Tracking == nil {
 			t.Errorf("got %s, with %+v", got, call)

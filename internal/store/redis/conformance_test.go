@@ -5,13 +5,26 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/storetest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
-func open(t testing.TB, o Options) store.Store {
-	o.Prefix, o.Timeout = "srl", 10*time.Second
-	s := New(o)
+// withPrelude has the backend run some Lua ahead of each script. It comes before any connection.
+func withPrelude(b shared.Backend, prelude string) *backend {
+	altered := b.(*backend)
+	for i, s := range altered.scripts {
+		altered.scripts[i] = newScript(prelude + s.source)
+	}
+	altered.metadataScript = prelude + altered.metadataScript
+	return altered
+}
+
+func open(t testing.TB, o Options, clock func() int64) store.Store {
+	o.Prefix, o.Timeout, o.Clock = "srl", 10*time.Second, clock
+	s := shared.New(shared.Options{Timeout: o.Timeout}, func(advise func(string)) shared.Backend {
+		return withPrelude(o.Open(advise), testserver.KeepKeys)
+	})
 	t.Cleanup(s.Close)
 	return s
 }
@@ -19,10 +32,8 @@ func open(t testing.TB, o Options) store.Store {
 func conform(t *testing.T, o Options, servers ...*testserver.Redis) {
 	storetest.Run(t, storetest.Harness{
 		Open: func(t *testing.T, nodes int, clock func() int64) (stores []store.Store) {
-			o := o
-			o.Clock, o.Prelude = clock, testserver.KeepKeys
 			for range nodes {
-				stores = append(stores, open(t, o))
+				stores = append(stores, open(t, o, clock))
 			}
 			return stores
 		},

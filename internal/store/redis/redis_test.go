@@ -30,12 +30,12 @@ type fixture struct {
 
 func newFixture(t testing.TB) *fixture {
 	f := &fixture{t: t, server: testserver.StartRedis(t), now: epoch}
-	f.open(Options{})
+	f.open(Options{}, "")
 	return f
 }
 
 // open connects with the given options, by default to the fixture's server.
-func (f *fixture) open(o Options) {
+func (f *fixture) open(o Options, prelude string) {
 	o.Prefix, o.Timeout, o.Clock = "srl", 10*time.Second, func() int64 {
 		f.now += f.step
 		return f.now
@@ -43,7 +43,7 @@ func (f *fixture) open(o Options) {
 	if o.Addresses == nil {
 		o.Addresses = []string{f.server.Address}
 	}
-	f.backend = o.Open(func(string) {}).(*backend)
+	f.backend = withPrelude(o.Open(func(string) {}), prelude)
 	f.t.Cleanup(f.Close)
 	f.connect()
 }
@@ -206,7 +206,7 @@ func TestKeysAreSmallAndLiveAsLongAsNeeded(t *testing.T) {
 func TestALongLogIsSearchedAndNotRead(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	f.open(Options{Prelude: testserver.KeepKeys})
+	f.open(Options{}, testserver.KeepKeys)
 	call := take(algorithms.Log, 1, 10_000, hour)
 	f.fill(call, 1, 10_000)
 	for _, pause := range []int64{0, hour - 5000, 4900, hour} { // none expire, then half, nearly all, all
@@ -231,7 +231,7 @@ func TestClusterNeverRepeatsACallThatRan(t *testing.T) {
 	node.Start()
 	node.TakeAllSlots()
 	node.Await(port, "cluster", "slots")
-	f.open(Options{Addresses: []string{relay.Address}, Cluster: true})
+	f.open(Options{Addresses: []string{relay.Address}, Cluster: true}, "")
 
 	a, b := take(algorithms.Log, 1, 100, hour), take(algorithms.Log, 2, 100, hour)
 	got := f.run(a)

@@ -87,7 +87,7 @@ func TestAScriptsWorkIsBoundedWhateverOneKeyHasQueued(t *testing.T) {
 func TestBatchesOfRefundsAndTakesAgreeWithTheLedger(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	f.open(Options{Prelude: testserver.KeepKeys})
+	f.open(Options{}, testserver.KeepKeys)
 	random := rand.New(rand.NewPCG(3, 4))
 	for key := range byte(24) {
 		template := take(algorithms.Algorithm(key%2), key, 1<<30, 3000).Op
@@ -230,11 +230,11 @@ func TestASlotThatABatchFreesIsThereForItsTakes(t *testing.T) {
 func TestAMissingKeyMayReadAsNilAsOnKvrocks(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	f.open(Options{Prelude: `local redis = { call = function(...)
+	f.open(Options{}, `local redis = { call = function(...)
 		local reply = redis.call(...)
 		return reply ~= '' and reply
 	end }
-	`})
+	`)
 	call, peek := take(algorithms.Log, 1, 1, hour), take(algorithms.Log, 2, 1, hour)
 	peek.Op.Amount = 0
 	if got := f.run(call) + f.run(call, peek); got != "ara" {
