@@ -22,9 +22,6 @@ type Options struct {
 
 	// Clock, if set, stands in for the database's. It tells Unix milliseconds.
 	Clock func() int64
-
-	// Grace keeps rows for that much longer than they are needed.
-	Grace time.Duration
 }
 
 // errBadURL stands in for pgx's errors, which hide a password only as best they can.

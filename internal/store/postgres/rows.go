@@ -126,7 +126,7 @@ type changes struct {
 	needed  bool // whether any row changed
 }
 
-func (b *backend) changesOf(rows rows) (c changes) {
+func changesOf(rows rows) (c changes) {
 	for key, r := range rows {
 		switch {
 		case r.err != nil:
@@ -134,7 +134,7 @@ func (b *backend) changesOf(rows rows) (c changes) {
 			c.removed = append(c.removed, key)
 		case r.changed:
 			c.keys = append(c.keys, key)
-			c.expires = append(c.expires, r.expires+b.Grace.Milliseconds())
+			c.expires = append(c.expires, r.expires)
 			c.states = append(c.states, r.state)
 		}
 		c.needed = c.needed || r.changed

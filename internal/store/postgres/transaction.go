@@ -55,7 +55,7 @@ func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locki
 		for _, m := range onMetadata {
 			m.apply(clock)
 		}
-		err = c.commit(ctx, c.changesOf(locked), began)
+		err = c.commit(ctx, changesOf(locked), began)
 	}
 	c.rollBackFailure(ctx)
 	if err != nil {

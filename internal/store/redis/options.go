@@ -34,9 +34,6 @@ type Options struct {
 
 	// Clock, if set, stands in for the server's. It tells Unix milliseconds.
 	Clock func() int64
-
-	// Prelude is Lua that runs ahead of each script. Tests use it to bend the server.
-	Prelude string
 }
 
 // Login is an ACL user, or just a password.

@@ -31,9 +31,9 @@ func New(o Options) *shared.Store { return shared.New(shared.Options{Timeout: o.
 // Open returns a backend, and touches no network.
 func (o Options) Open(advise func(message string)) shared.Backend {
 	b := &backend{Options: o, advise: advise, scripts: [...]script{
-		algorithms.Log:     newScript(o.Prelude + lua.Log()),
-		algorithms.Counter: newScript(o.Prelude + lua.Counter()),
-	}, metadataScript: o.Prelude + lua.Metadata()}
+		algorithms.Log:     newScript(lua.Log()),
+		algorithms.Counter: newScript(lua.Counter()),
+	}, metadataScript: lua.Metadata()}
 	b.oneKeyAScript.Store(o.Cluster || o.Sharded)
 	switch {
 	case o.Cluster:
