@@ -12,52 +12,21 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/caddyconfig"
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testcaddy"
 )
 
 var update = flag.Bool("update", false, "rewrite the results in testdata")
-
-// asCaddyfile completes an example that is only a site's directives.
-func asCaddyfile(text string) string {
-	if regexp.MustCompile(`(?m)^(\{|\(.*|\S*(:\d+|\.com|localhost) \{)$`).MatchString(text) {
-		return text
-	}
-	return ":8080 {\n" + text + "}\n"
-}
-
-// asConfig adapts a Caddyfile, or puts JSON handlers into a whole config.
-func asConfig(text string) ([]byte, error) {
-	if strings.HasPrefix(strings.Join(strings.Fields(text), ""), `{"`) {
-		return []byte(`{"apps": {"http": {"servers": {"srv0": {"listen": [":8080"], "routes": [{"handle": [` + text + `]}]}}}}}`), nil
-	}
-	config, _, err := caddyconfig.GetAdapter("caddyfile").Adapt([]byte(text), map[string]any{"filename": "Caddyfile"})
-	return config, err
-}
-
-func validate(t *testing.T, config []byte) error {
-	return validateWithLog(t, config, caddy.BaseLog{Level: "error"})
-}
-
-func validateWithLog(t *testing.T, config []byte, log caddy.BaseLog) error {
-	var parsed caddy.Config
-	if err := json.Unmarshal(config, &parsed); err != nil {
-		t.Fatal(err)
-	}
-	parsed.StorageRaw = json.RawMessage(fmt.Sprintf(`{"module": "file_system", "root": %q}`, t.TempDir()))
-	parsed.Logging = &caddy.Logging{Logs: map[string]*caddy.CustomLog{"default": {BaseLog: log}}}
-	return caddy.Validate(&parsed)
-}
 
 // caddysWrapping is what Caddy puts before the module's own message.
 var caddysWrapping = regexp.MustCompile(`^(?s).*(for 'sliding_ratelimit(_usage)?'|provision http.handlers.sliding_ratelimit(_usage)?|config: http.handlers.sliding_ratelimit): `)
 
 // outcomeOf loads a config, and returns the error or else each limiter's JSON.
 func outcomeOf(t *testing.T, text string) string {
-	config, err := asConfig(text)
+	config, err := testcaddy.AsConfig(text)
 	if err == nil {
-		err = validate(t, config)
+		err = testcaddy.Validate(t, config)
 	}
 	if err != nil {
 		return "error: " + caddysWrapping.ReplaceAllString(err.Error(), "") + "\n"
@@ -105,7 +74,7 @@ func TestGoldenConfigs(t *testing.T) {
 			t.Run(filepath.Base(file)+"/"+name, func(t *testing.T) {
 				whole := config
 				if !strings.HasPrefix(config, `{"`) {
-					whole = asCaddyfile(config)
+					whole = testcaddy.AsCaddyfile(config)
 					if windows := "\ufeff" + strings.ReplaceAll(whole, "\n", "\r\n"); outcomeOf(t, windows) != outcomeOf(t, whole) {
 						t.Errorf("with CRLF and a byte-order mark:\n%s", outcomeOf(t, windows))
 					}
@@ -135,6 +104,6 @@ func TestTenThousandPlansAreTheMost(t *testing.T) {
 			fmt.Fprintf(&text, "p%d %[1]d/1m\n", i)
 		}
 		err := new(Handler).UnmarshalCaddyfile(caddyfile.NewTestDispenser("sliding_ratelimit 1/1m {\nplan {vars.plan} {\n" + text.String() + "}\n}"))
-		equal(t, "the error", fmt.Sprint(err), want)
+		testcaddy.Equal(t, "the error", fmt.Sprint(err), want)
 	}
 }

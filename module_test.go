@@ -1,8 +1,6 @@
 package slidingratelimit
 
 import (
-	"bytes"
-	"context"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -15,99 +13,103 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 	"go.uber.org/goleak"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testcaddy"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
+func TestMain(m *testing.M) { testcaddy.Main(m) }
+
 func TestLimiting(t *testing.T) {
-	everyStore(t, map[string]func(*fixture){
-		"the log slides": func(f *fixture) {
-			f.load("sliding_ratelimit 2/10s")
-			f.expect("200", "/")
-			at(4 * time.Second)
-			f.expect("200", "/")
-			at(5 * time.Second)
-			f.onAnotherNode("sliding_ratelimit 2/10s")
-			f.expect("429", "/").has("Retry-After", "5")
-			at(10*time.Second - time.Millisecond)
-			f.expect("429", "/").has("Retry-After", "1")
-			at(10 * time.Second)
-			f.expect("200 429", "/").has("Retry-After", "4")
+	testcaddy.EveryStore(t, map[string]func(*testcaddy.Fixture){
+		"the log slides": func(f *testcaddy.Fixture) {
+			f.Load("sliding_ratelimit 2/10s")
+			f.Expect("200", "/")
+			f.At(4 * time.Second)
+			f.Expect("200", "/")
+			f.At(5 * time.Second)
+			f.OnAnotherNode("sliding_ratelimit 2/10s")
+			f.Expect("429", "/").Has("Retry-After", "5")
+			f.At(10*time.Second - time.Millisecond)
+			f.Expect("429", "/").Has("Retry-After", "1")
+			f.At(10 * time.Second)
+			f.Expect("200 429", "/").Has("Retry-After", "4")
 		},
-		"the counter fades": func(f *fixture) {
-			f.load("sliding_ratelimit 10/1m {\nalgorithm counter\n}")
-			at(30 * time.Second)
-			f.expect("200*10 429", "/").has("Retry-After", "36")
-			at(65 * time.Second)
-			f.expect("429", "/")
-			at(66 * time.Second)
-			f.expect("200 429", "/")
+		"the counter fades": func(f *testcaddy.Fixture) {
+			f.Load("sliding_ratelimit 10/1m {\nalgorithm counter\n}")
+			f.At(30 * time.Second)
+			f.Expect("200*10 429", "/").Has("Retry-After", "36")
+			f.At(65 * time.Second)
+			f.Expect("429", "/")
+			f.At(66 * time.Second)
+			f.Expect("200 429", "/")
 		},
-		"any bytes are a key": func(f *fixture) {
-			f.load("sliding_ratelimit 1/1m {\nkey {query.k}\n}")
+		"any bytes are a key": func(f *testcaddy.Fixture) {
+			f.Load("sliding_ratelimit 1/1m {\nkey {query.k}\n}")
 			for _, k := range []string{"a%00b", "a%00c", "%ff%fe", "%7D", "%7Benv.HOME%7D", "%7Benv.PATH%7D", strings.Repeat("k", 100_000), strings.Repeat("k", 100_001)} {
-				f.expect("200 429", "/?k="+k)
+				f.Expect("200 429", "/?k="+k)
 			}
 		},
-		"exempt clients store nothing": func(f *fixture) {
-			f.load("sliding_ratelimit 1/1m {\nexempt 127.0.0.0/30 ::ffff:198.51.100.7\n}")
-			f.expect("200*20", "/", "from", "127.0.0.3").has("RateLimit", "")
-			f.expect("200*2", "/", "from", "198.51.100.7")
-			equal(f, "the store", f.dump(), "")
-			equal(f, "keys in memory", f.metric("keys"), 0)
-			f.expect("200 429", "/", "from", "127.0.0.4")
+		"exempt clients store nothing": func(f *testcaddy.Fixture) {
+			f.Load("sliding_ratelimit 1/1m {\nexempt 127.0.0.0/30 ::ffff:198.51.100.7\n}")
+			f.Expect("200*20", "/", "from", "127.0.0.3").Has("RateLimit", "")
+			f.Expect("200*2", "/", "from", "198.51.100.7")
+			testcaddy.Equal(f, "the store", f.Dump(), "")
+			testcaddy.Equal(f, "keys in memory", f.Metric("keys"), 0)
+			f.Expect("200 429", "/", "from", "127.0.0.4")
 		},
 	})
 }
 
 func TestReloading(t *testing.T) {
-	raise := func(block string) func(*fixture) {
-		return func(f *fixture) {
-			f.load("sliding_ratelimit /api/* 10/1h " + block)
-			f.expect("200*10 429*40", "/api/x")
-			f.load("sliding_ratelimit /api/* 20/1h " + block)
-			f.expect("200*10 429", "/api/x")
+	raise := func(block string) func(*testcaddy.Fixture) {
+		return func(f *testcaddy.Fixture) {
+			f.Load("sliding_ratelimit /api/* 10/1h " + block)
+			f.Expect("200*10 429*40", "/api/x")
+			f.Load("sliding_ratelimit /api/* 20/1h " + block)
+			f.Expect("200*10 429", "/api/x")
 		}
 	}
-	everyStore(t, map[string]func(*fixture){
+	testcaddy.EveryStore(t, map[string]func(*testcaddy.Fixture){
 		"a raised limit applies at once":                raise("{\nzone api\n}"),
 		"a raised limit applies to an unnamed zone too": raise(""),
-		"counts and limits outlive edits and rejected configs": func(f *fixture) {
-			f.load("sliding_ratelimit 3/1h")
-			f.expect("200*3", "/")
+		"counts and limits outlive edits and rejected configs": func(f *testcaddy.Fixture) {
+			f.Load("sliding_ratelimit 3/1h")
+			f.Expect("200*3", "/")
 			for i := range 50 {
-				f.load(fmt.Sprintf("sliding_ratelimit /other%d 1/1h\nsliding_ratelimit 3/1h\nheader X-Edit %[1]d", i))
+				f.Load(fmt.Sprintf("sliding_ratelimit /other%d 1/1h\nsliding_ratelimit 3/1h\nheader X-Edit %[1]d", i))
 				if i == 25 {
 					// It fails only after the limiter has been provisioned.
-					rejected := f.adapt(f.site("", "sliding_ratelimit 1/1h\nreverse_proxy localhost:1 {\nlb_retry_match {\npath_regexp (\n}\n}"))
+					rejected := f.Adapt(f.Site("", "sliding_ratelimit 1/1h\nreverse_proxy localhost:1 {\nlb_retry_match {\npath_regexp (\n}\n}"))
 					if caddy.Load(rejected, true) == nil {
 						f.Fatal("the bad config loaded")
 					}
-					f.expect("200*3 429", "/", "from", "192.0.2.9")
+					f.Expect("200*3 429", "/", "from", "192.0.2.9")
 				}
 			}
-			f.expect("429", "/").has("RateLimit-Limit", "3")
+			f.Expect("429", "/").Has("RateLimit-Limit", "3")
 		},
-		"a request outlives its config and its store's connections": func(f *fixture) {
+		"a request outlives its config and its store's connections": func(f *testcaddy.Fixture) {
 			arrived, proceed := make(chan struct{}), make(chan struct{})
-			slow := f.backend(func(http.ResponseWriter, *http.Request) { arrived <- struct{}{}; <-proceed })
+			slow := f.Backend(func(http.ResponseWriter, *http.Request) { arrived <- struct{}{}; <-proceed })
 			site := "route {\nforward_auth /slow " + strings.TrimPrefix(slow, "reverse_proxy ") + " {\nuri /\n}\n" +
 				"sliding_ratelimit 5/1h {\nzone z\ncost_header X-Cost\n}\nheader X-Cost 3\nrespond 200\n}"
-			f.load(site)
-			done := make(chan answer)
-			go func() { done <- f.get("/slow") }()
+			f.Load(site)
+			done := make(chan testcaddy.Answer)
+			go func() { done <- f.Get("/slow") }()
 			<-arrived
-			f.store = strings.Replace(f.store, "20s", "21s", 1)
-			f.load(site)
+			f.Store = strings.Replace(f.Store, "20s", "21s", 1)
+			f.Load(site)
 			close(proceed)
-			(<-done).has("RateLimit-Remaining", "2")
-			f.expect("200 429", "/")
+			(<-done).Has("RateLimit-Remaining", "2")
+			f.Expect("200 429", "/")
 		},
 	})
 }
 
 func TestReloadsLeakNothing(t *testing.T) {
 	redis, postgres := testserver.StartRedis(t), testserver.StartPostgres(t)
-	f := newFixture(t)
+	address := redis.KeepingKeys() // before the goroutines are counted
+	f := testcaddy.New(t)
 	config := func(timeout, name int) string {
 		return fmt.Sprintf(`sliding_ratelimit 9999/1h {
 			zone a%[4]d
@@ -125,30 +127,30 @@ func TestReloadsLeakNothing(t *testing.T) {
 			postgres %[2]s {
 				timeout %[3]ds
 			}
-		}`, redis.Address, postgres.URL, 20+timeout, name)
+		}`, address, postgres.URL, 20+timeout, name)
 	}
 	connections := func() (n int) {
 		_, _ = fmt.Sscan(regexp.MustCompile(`total_connections_received:(\d+)`).FindStringSubmatch(redis.Do("info", "stats"))[1], &n)
 		return n
 	}
 	before := connections()
-	f.load("respond 200")
+	f.Load("respond 200")
 	running := goleak.IgnoreCurrent()
 
 	for i := range 100 {
-		f.load(config(0, i))
-		f.expect("200", "/")
+		f.Load(config(0, i))
+		f.Expect("200", "/")
 	}
 	if made := connections() - before; made > 2 { // the second asks the server for advice
 		t.Errorf("two zones made %d connections over 100 reloads of one store config", made)
 	}
 	for i := range 100 {
-		f.load(config(i+1, i))
-		f.expect("200", "/")
+		f.Load(config(i+1, i))
+		f.Expect("200", "/")
 	}
-	equal(t, "decisions without a store", f.metric("fallback_decisions_total"), 0)
+	testcaddy.Equal(t, "decisions without a store", f.Metric("fallback_decisions_total"), 0)
 
-	f.stop()
+	f.Stop()
 	redis.Await("connected_clients:1\r", "info", "clients")
 	postgres.Await("1", "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'")
 	testserver.Eventually(t, "goroutines to end", func() error {
@@ -158,49 +160,49 @@ func TestReloadsLeakNothing(t *testing.T) {
 }
 
 func TestZoneNames(t *testing.T) {
-	twoSites := func(f *fixture, block string) {
-		f.loadSites("(limit) {\nsliding_ratelimit 2/1m " + block + "\n}\n" + f.site("a.example", "import limit") + f.site("b.example", "import limit"))
+	twoSites := func(f *testcaddy.Fixture, block string) {
+		f.LoadSites("(limit) {\nsliding_ratelimit 2/1m " + block + "\n}\n" + f.Site("a.example", "import limit") + f.Site("b.example", "import limit"))
 	}
 	t.Run("a snippet counts apart in each site", func(t *testing.T) {
-		f := newFixture(t)
-		f.load("respond 200") // sets up the log that the adapter warns in
+		f := testcaddy.New(t)
+		f.Load("respond 200") // sets up the log that the adapter warns in
 		twoSites(f, "")
-		f.expect("200 200 429", "http://a.example/")
-		f.expect("200 200 429", "http://b.example/")
-		equal(t, "warnings", f.logged("reordering them would swap"), 1)
+		f.Expect("200 200 429", "http://a.example/")
+		f.Expect("200 200 429", "http://b.example/")
+		testcaddy.Equal(t, "warnings", f.Logged("reordering them would swap"), 1)
 	})
 	t.Run("a name makes it one count", func(t *testing.T) {
-		f := newFixture(t)
+		f := testcaddy.New(t)
 		twoSites(f, "{\nzone both\n}")
-		f.expect("200", "http://a.example/")
-		f.expect("200 429", "http://b.example/")
+		f.Expect("200", "http://a.example/")
+		f.Expect("200 429", "http://b.example/")
 	})
 	t.Run("named routes count apart from sites and each other", func(t *testing.T) {
-		f := newFixture(t)
-		f.loadSites("&(x) {\nsliding_ratelimit 1/1m\n}\n&(y) {\nsliding_ratelimit 1/1m\n}\n" +
-			f.site("a.example", "invoke x") + f.site("b.example", "invoke y") + f.site("c.example", "sliding_ratelimit 1/1m"))
+		f := testcaddy.New(t)
+		f.LoadSites("&(x) {\nsliding_ratelimit 1/1m\n}\n&(y) {\nsliding_ratelimit 1/1m\n}\n" +
+			f.Site("a.example", "invoke x") + f.Site("b.example", "invoke y") + f.Site("c.example", "sliding_ratelimit 1/1m"))
 		for _, host := range []string{"a", "b", "c"} {
-			f.expect("200 429", "http://"+host+".example/")
+			f.Expect("200 429", "http://"+host+".example/")
 		}
 	})
 	t.Run("a site on two listeners is one count", func(t *testing.T) {
-		f := newFixture(t)
-		f.loadSites(fmt.Sprintf("http://:%d, ", testserver.Port(t)) + f.site("", "sliding_ratelimit 1/1m"))
-		f.expect("200", "/")
+		f := testcaddy.New(t)
+		f.LoadSites(fmt.Sprintf("http://:%d, ", testserver.Port(t)) + f.Site("", "sliding_ratelimit 1/1m"))
+		f.Expect("200", "/")
 		httpApp, _ := caddy.ActiveContext().App("http")
-		f.server = httpApp.(*caddyhttp.App).Servers["srv1"]
-		f.expect("429", "/")
+		f.Server = httpApp.(*caddyhttp.App).Servers["srv1"]
+		f.Expect("429", "/")
 	})
 	t.Run("in JSON a matcher tells unnamed zones apart, in any order", func(t *testing.T) {
-		f := newFixture(t)
+		f := testcaddy.New(t)
 		route := func(path string, limit int) string {
 			return fmt.Sprintf(`{"match": [{"path": [%q], "method": ["GET"]}], "handle": [{"handler": "sliding_ratelimit", "limit": %d, "window": "1m", "key": "{client_ip}"}]}`, path, limit)
 		}
-		f.loadJSON(f.withRoutes("[" + route("/a", 1) + "," + route("/b", 2) + "]"))
-		f.expect("200 429", "/a")
-		f.loadJSON(f.withRoutes(`[{"handle": [{"handler": "subroute", "routes": [` + route("/b", 2) + "," + route("/a", 2) + "]}]}]"))
-		f.expect("200 429", "/a")
-		f.expect("200 200 429", "/b")
+		f.LoadJSON(f.WithRoutes("[" + route("/a", 1) + "," + route("/b", 2) + "]"))
+		f.Expect("200 429", "/a")
+		f.LoadJSON(f.WithRoutes(`[{"handle": [{"handler": "subroute", "routes": [` + route("/b", 2) + "," + route("/a", 2) + "]}]}]"))
+		f.Expect("200 429", "/a")
+		f.Expect("200 200 429", "/b")
 	})
 }
 
@@ -256,18 +258,18 @@ func TestKeys(t *testing.T) {
 		"no client certificate is a missing key": {"key {tls_client_fingerprint}\non_missing_key reject", []step{send("400", "https://a.example/")}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := newFixture(t)
-			f.load("sliding_ratelimit 2/1m {\n" + c.options + "\n}")
+			f := testcaddy.New(t)
+			f.Load("sliding_ratelimit 2/1m {\n" + c.options + "\n}")
 			for _, s := range c.steps {
-				f.expect(s.want, s.target, s.headers...)
+				f.Expect(s.want, s.target, s.headers...)
 			}
 		})
 	}
 }
 
 func TestWarnings(t *testing.T) {
-	f := newFixture(t)
-	f.load(`sliding_ratelimit /forged 9/1m {
+	f := testcaddy.New(t)
+	f.Load(`sliding_ratelimit /forged 9/1m {
 		key {header.x-forwarded-for}
 		cost {query.cost}
 		mode {cookie.mode}
@@ -286,75 +288,44 @@ func TestWarnings(t *testing.T) {
 		key {http.auth.user.id}
 	}
 	sliding_ratelimit /socket 2/1m`)
-	f.expect("200 200 429", "/user")
+	f.Expect("200 200 429", "/user")
 	for _, want := range []int{200, 200, 429} {
-		r := newRequest("/socket")
+		r := testcaddy.NewRequest("/socket")
 		r.RemoteAddr = "@"
-		equal(t, "status with no address", f.serve(r).Code, want)
+		testcaddy.Equal(t, "status with no address", f.Serve(r).Code, want)
 	}
 	for text, want := range map[string]int{
 		"forge X-Forwarded-For": 1, "a client can forge unless": 3, "inside route { }": 3, "no client address": 1, "zone ready": 4,
 		"matcher remote_ip": 1, "use cost_header": 1, "plan named default": 1,
 	} {
-		equal(t, text, f.logged(text), want)
+		testcaddy.Equal(t, text, f.Logged(text), want)
 	}
 }
 
 func TestEarlyDataIsNeverExempt(t *testing.T) {
-	f := newFixture(t)
-	f.load("sliding_ratelimit 0/1m {\nexempt 192.0.2.1\n}")
-	r := newRequest("https://a.example/")
-	equal(t, "after the handshake", f.serve(r).Code, 200)
+	f := testcaddy.New(t)
+	f.Load("sliding_ratelimit 0/1m {\nexempt 192.0.2.1\n}")
+	r := testcaddy.NewRequest("https://a.example/")
+	testcaddy.Equal(t, "after the handshake", f.Serve(r).Code, 200)
 	r.TLS.HandshakeComplete = false
-	equal(t, "before it", f.serve(r).Code, 429)
-}
-
-// eventRecorder is an event handler that a config can name.
-type eventRecorder struct{}
-
-var recordedEvents = make(chan string, 100)
-
-func init() { caddy.RegisterModule(eventRecorder{}) }
-
-func (eventRecorder) CaddyModule() caddy.ModuleInfo {
-	return caddy.ModuleInfo{ID: "events.handlers.record", New: func() caddy.Module { return new(eventRecorder) }}
-}
-
-func (eventRecorder) Handle(_ context.Context, e caddy.Event) error {
-	if strings.HasPrefix(e.Name(), moduleName) {
-		recordedEvents <- fmt.Sprint(e.Name(), " ", e.Data)
-	}
-	return nil
-}
-
-func withEventRecorder(config []byte) []byte {
-	return bytes.Replace(config, []byte(`"apps":{`), []byte(`"apps":{"events":{"subscriptions":[{"handlers":[{"handler":"record"}]}]},`), 1)
-}
-
-func nextEvent() string {
-	select {
-	case event := <-recordedEvents:
-		return event
-	case <-time.After(30 * time.Second):
-		return "no event"
-	}
+	testcaddy.Equal(t, "before it", f.Serve(r).Code, 429)
 }
 
 func TestEventsMarkChangesOfState(t *testing.T) {
 	redis := testserver.StartRedis(t)
-	f := newFixture(t)
-	f.loadJSON(withEventRecorder(f.adapt(f.site("", "sliding_ratelimit 1/1m {\nzone z\nban 1h\nredis "+redis.Address+" {\ntimeout 20s\n}\n}"))))
+	f := testcaddy.New(t)
+	f.LoadJSON(testcaddy.WithEventRecorder(f.Adapt(f.Site("", "sliding_ratelimit 1/1m {\nzone z\nban 1h\nredis "+redis.KeepingKeys()+" {\ntimeout 20s\n}\n}"))))
 
-	f.expect("200 429*100", "/")
+	f.Expect("200 429*100", "/")
 	const data = " map[client_ip:192.0.2.1 key:192.0.2.1 wait:3600 window:1m zone:z]"
-	equal(t, "events", slices.Sorted(slices.Values([]string{nextEvent(), nextEvent()})), []string{"sliding_ratelimit_banned" + data, "sliding_ratelimit_refused" + data})
+	testcaddy.Equal(t, "events", slices.Sorted(slices.Values([]string{testcaddy.NextEvent(), testcaddy.NextEvent()})), []string{"sliding_ratelimit_banned" + data, "sliding_ratelimit_refused" + data})
 	for i, step := range []struct {
 		change func()
 		event  string
 	}{{redis.Kill, "sliding_ratelimit_store_down"}, {redis.Start, "sliding_ratelimit_store_up"}} {
 		step.change()
-		f.get("/", "from", fmt.Sprint("198.51.100.", i))
-		name, _, _ := strings.Cut(nextEvent(), " ")
-		equal(t, "event", name, step.event)
+		f.Get("/", "from", fmt.Sprint("198.51.100.", i))
+		name, _, _ := strings.Cut(testcaddy.NextEvent(), " ")
+		testcaddy.Equal(t, "event", name, step.event)
 	}
 }

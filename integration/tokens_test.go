@@ -1,4 +1,4 @@
-package slidingratelimit
+package integration
 
 import (
 	"bufio"
@@ -72,7 +72,7 @@ func (f *fixture) overNetwork(target string, events int) (status int) {
 	f.Helper()
 	transport := new(http.Transport)
 	defer transport.CloseIdleConnections()
-	response, err := (&http.Client{Transport: transport}).Get("http://" + f.address + target)
+	response, err := (&http.Client{Transport: transport}).Get("http://" + f.Address + target)
 	if err != nil {
 		f.Fatal(err)
 	}
@@ -106,7 +106,7 @@ func TestCostsFromTheReply(t *testing.T) {
 	}
 	everyStore(t, bothAlgorithms(map[string]func(*fixture, string){
 		"three replies of 2,000 fill 5,000": func(f *fixture, algorithm string) {
-			f.load(zoneOf("tokens", "5000/1h", algorithm, "key {query.as}", "cost 100", "cost_body llm") + "encode gzip\n" + f.backend(model))
+			f.Load(zoneOf("tokens", "5000/1h", algorithm, "key {query.as}", "cost 100", "cost_body llm") + "encode gzip\n" + f.Backend(model))
 			for _, as := range []string{"json", "stream&events=3", "long&text=100000"} {
 				var got []int
 				for range 4 {
@@ -116,7 +116,7 @@ func TestCostsFromTheReply(t *testing.T) {
 			}
 		},
 		"what a reply costs that does not say, or is left": func(f *fixture, algorithm string) {
-			f.load(tokens(algorithm) + f.backend(model))
+			f.Load(tokens(algorithm) + f.Backend(model))
 			for _, c := range []struct {
 				query  string
 				events int
@@ -132,27 +132,27 @@ func TestCostsFromTheReply(t *testing.T) {
 		},
 		"an error that no upstream sent keeps its reservation, and a refusal none": func(f *fixture, algorithm string) {
 			late := " {\nhandle_response {\n" + zoneOf("late", "0/1m") + "}\n}\n"
-			f.load("route {\n" + tokens(algorithm) + zoneOf("closed", "/closed 0/1m") +
-				"reverse_proxy /down " + testserver.Address(testserver.Port(f)) + "\n" + f.backend(model) + late + "}")
-			f.spends(100, func() { f.expect("502", "/down") })
-			f.spends(0, func() { f.expect("429", "/closed") })
-			f.spends(100, func() { f.expect("429", "/?usage=7") })
+			f.Load("route {\n" + tokens(algorithm) + zoneOf("closed", "/closed 0/1m") +
+				"reverse_proxy /down " + testserver.Address(testserver.Port(f)) + "\n" + f.Backend(model) + late + "}")
+			f.spends(100, func() { f.Expect("502", "/down") })
+			f.spends(0, func() { f.Expect("429", "/closed") })
+			f.spends(100, func() { f.Expect("429", "/?usage=7") })
 		},
 		"by status, with a ban": func(f *fixture, algorithm string) {
 			for _, reserve := range []string{"reserve on", "reserve off"} {
-				f.load(tokens(algorithm, reserve, "count status 2xx", "ban 9h") + f.backend(model))
-				f.spends(0, func() { f.expect("404", "/?status=404&usage=30") })
-				f.spends(6000, func() { f.expect("200", "/?usage=6000&events=1") })
-				f.expect("429", "/").has("Retry-After", "32400")
+				f.Load(tokens(algorithm, reserve, "count status 2xx", "ban 9h") + f.Backend(model))
+				f.spends(0, func() { f.Expect("404", "/?status=404&usage=30") })
+				f.spends(6000, func() { f.Expect("200", "/?usage=6000&events=1") })
+				f.Expect("429", "/").Has("Retry-After", "32400")
 			}
 		},
 		"a stream that spans a reload is charged": func(f *fixture, algorithm string) {
 			b := f.slowBackend()
 			site := tokens(algorithm) + b.proxy
-			f.load(site)
+			f.Load(site)
 			f.spends(900, func() {
 				finish := b.hold(1, "/?hold&events=1&usage=900")
-				f.load(site)
+				f.Load(site)
 				finish()
 			})
 		},
@@ -161,24 +161,14 @@ func TestCostsFromTheReply(t *testing.T) {
 
 func TestRepliesThatAreLargeOrCannotBeRead(t *testing.T) {
 	f := newFixture(t)
-	if err := os.WriteFile(filepath.Join(f.dir, "file"), []byte(`{"credits": 41}`), 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(f.Dir, "file"), []byte(`{"credits": 41}`), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	proxy := f.backend(model)
-	f.load(zoneOf("tokens", "5000/1h 9/concurrent", "key global", "cost 100", "cost_body usage.total_tokens credits") +
-		"handle /file {\nroot " + f.dir + "\nfile_server\n}\nhandle /forced {\n" + proxy + " {\nheader_up Accept-Encoding gzip\n}\n}\n" + proxy)
+	proxy := f.Backend(model)
+	f.Load(zoneOf("tokens", "5000/1h 9/concurrent", "key global", "cost 100", "cost_body usage.total_tokens credits") +
+		"handle /file {\nroot " + f.Dir + "\nfile_server\n}\nhandle /forced {\n" + proxy + " {\nheader_up Accept-Encoding gzip\n}\n}\n" + proxy)
 	f.spends(2000, func() { f.overNetwork("/?usage=2000&text=50000000", 0) })
 	f.spends(41, func() { f.overNetwork("/file", 0) })
-	f.spends(200, func() { f.expect("200*2", "/forced?usage=7") })
-	equal(t, "warnings", f.logged("cost_body cannot read a compressed reply"), 1)
-}
-
-func TestOptionsThatWouldGuardNothingAreWarnedOf(t *testing.T) {
-	f := newFixture(t)
-	f.load(zoneOf("z", "9000/1h", "cost_body usage.totl_tokens") + f.backend(model))
-	f.expect("200*2", "/?usage=7")
-	equal(t, "warnings of a field that no reply has", f.logged("none of cost_body's fields"), 1)
-
-	f.load(zoneOf("z", "5/10m", "count status 401", "reset_on 2xx"))
-	equal(t, "warnings of reset_on by address", f.logged("an account of its own"), 1)
+	f.spends(200, func() { f.Expect("200*2", "/forced?usage=7") })
+	equal(t, "warnings", f.Logged("cost_body cannot read a compressed reply"), 1)
 }

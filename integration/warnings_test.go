@@ -1,4 +1,4 @@
-package slidingratelimit
+package integration
 
 import (
 	"encoding/json"
@@ -11,32 +11,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2"
 )
-
-// warnings returns the module's messages at that level, each after its zone.
-func (f *fixture) warnings() (messages []string) {
-	log, _ := os.ReadFile(filepath.Join(f.dir, "log"))
-	for line := range strings.Lines(string(log)) {
-		var entry struct{ Level, Logger, Msg, Zone string }
-		if json.Unmarshal([]byte(line), &entry) == nil && entry.Level == "warn" && strings.Contains(entry.Logger, moduleName) {
-			messages = append(messages, entry.Zone+": "+entry.Msg)
-		}
-	}
-	return messages
-}
-
-// warns checks that there is one warning, of the zone z, with all the texts. With no texts, there must be none.
-func (f *fixture) warns(texts ...string) {
-	f.Helper()
-	got := f.warnings()
-	if len(got) != min(len(texts), 1) {
-		f.Fatalf("the warnings are %q; want %q", got, texts)
-	}
-	for _, text := range texts {
-		if !strings.HasPrefix(got[0], "z: ") || !strings.Contains(got[0], text) {
-			f.Errorf("the warning is %q; want one of z with %q", got[0], text)
-		}
-	}
-}
 
 // deploy writes empty files, and returns the directive that makes them the site's.
 func (f *fixture) deploy(files ...string) string {
@@ -51,10 +25,6 @@ func (f *fixture) deploy(files ...string) string {
 		}
 	}
 	return "root * " + root + "\n"
-}
-
-func blockOf(directive string, lines ...string) string {
-	return directive + " {\n" + strings.Join(lines, "\n") + "\n}\n"
 }
 
 // Each case also sends a request, to show that the warning or its absence is right.
@@ -114,16 +84,16 @@ func TestALimiterThatNeverRunsIsWarnedOf(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
-			proxy := f.backend(obedient)
+			proxy := f.Backend(obedient)
 			directives := f.deploy("index.php", "wp-login.php", "wp-admin/edit.php", "about.html", "files/1/a.zip") +
 				strings.NewReplacer("PROXY", proxy, "AUTH", slowAuth(proxy)).Replace(c.directives)
-			sites := f.site("", directives)
+			sites := f.Site("", directives)
 			if strings.Contains(directives, "invoke") {
 				sites += blockOf("&(limited)", on("/api/*"))
 			}
-			f.loadSites(sites)
+			f.LoadSites(sites)
 			f.warns(c.warning...)
-			equal(t, "whether the limiter ran", f.get(c.target).Code == http.StatusTooManyRequests, c.warning == nil)
+			equal(t, "whether the limiter ran", f.Get(c.target).Code == http.StatusTooManyRequests, c.warning == nil)
 		})
 	}
 }
@@ -131,20 +101,20 @@ func TestALimiterThatNeverRunsIsWarnedOf(t *testing.T) {
 func TestEachSiteIsJudgedByItsOwnRoutes(t *testing.T) {
 	f := newFixture(t)
 	snippet := blockOf("(limit)", zoneOf("z", "/login 0/1m"))
-	f.loadSites(snippet + f.site("a.example", "import limit") + f.site("b.example", "rewrite * /index.php") +
-		f.site("www.a.example", "import limit\nredir http://a.example{uri}"))
+	f.LoadSites(snippet + f.Site("a.example", "import limit") + f.Site("b.example", "rewrite * /index.php") +
+		f.Site("www.a.example", "import limit\nredir http://a.example{uri}"))
 	f.warns()
-	f.loadSites(snippet + f.site("a.example", "import limit") + f.site("b.example", "import limit\nrewrite * /index.php"))
+	f.LoadSites(snippet + f.Site("a.example", "import limit") + f.Site("b.example", "import limit\nrewrite * /index.php"))
 	f.warns("is rewritten to /index.php")
-	equal(t, "lines that name the site", strings.Count(readFile(t, filepath.Join(f.dir, "log")), `"hosts":["b.example"]`), 1)
+	equal(t, "lines that name the site", strings.Count(readFile(t, filepath.Join(f.Dir, "log")), `"hosts":["b.example"]`), 1)
 }
 
 func TestASiteThatIsNotOnThisDiskIsJudgedByThePathsLooks(t *testing.T) {
 	f := newFixture(t)
 	site := f.deploy() + "try_files {path} {path}/ /index.php?{query}\n"
-	f.load(site + zoneOf("z", "/wp-login.php 1/1m") + zoneOf("admin", "/wp-admin/* 1/1m"))
+	f.Load(site + zoneOf("z", "/wp-login.php 1/1m") + zoneOf("admin", "/wp-admin/* 1/1m"))
 	f.warns()
-	f.load(site + zoneOf("z", "/login 1/1m"))
+	f.Load(site + zoneOf("z", "/login 1/1m"))
 	f.warns("/login is rewritten to /index.php")
 }
 
@@ -154,16 +124,16 @@ func TestAHugeSiteIsStillCheckedForWhatStopsEveryRequest(t *testing.T) {
 	for i := range 400 {
 		fmt.Fprintf(&rewrites, "rewrite /old-%d /new\n", i)
 	}
-	f.load(rewrites.String() + zoneOf("z", "/new 1/1m"))
+	f.Load(rewrites.String() + zoneOf("z", "/new 1/1m"))
 	f.warns()
-	f.load(rewrites.String() + blockOf("route", "respond ok", zoneOf("z", "1/1m")))
+	f.Load(rewrites.String() + blockOf("route", "respond ok", zoneOf("z", "1/1m")))
 	f.warns("answers every request")
 }
 
 func TestValidateWarnsToo(t *testing.T) {
 	f := newFixture(t)
 	var config caddy.Config
-	if err := json.Unmarshal(f.adapt(f.site("", zoneOf("z", "/api/* 1/1m")+"uri strip_prefix /api")), &config); err != nil {
+	if err := json.Unmarshal(f.Adapt(f.Site("", zoneOf("z", "/api/* 1/1m")+"uri strip_prefix /api")), &config); err != nil {
 		t.Fatal(err)
 	}
 	if err := caddy.Validate(&config); err != nil {
@@ -181,9 +151,9 @@ func TestAValueThatIsSetTooLateIsWarnedOf(t *testing.T) {
 	for option, line := range options {
 		t.Run(option, func(t *testing.T) {
 			f := newFixture(t)
-			f.load(blockOf("route", auth, zoneOf("z", "1/1m", line)))
+			f.Load(blockOf("route", auth, zoneOf("z", "1/1m", line)))
 			f.warns()
-			f.load(auth + zoneOf("z", "1/1m", line))
+			f.Load(auth + zoneOf("z", "1/1m", line))
 			f.warns(option+" reads", "the client picks its own", "route { }")
 		})
 	}
@@ -209,7 +179,7 @@ func TestAValueThatIsSetTooLateIsWarnedOf(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
-			f.load(c.directives)
+			f.Load(c.directives)
 			f.warns(c.warning...)
 		})
 	}
@@ -238,7 +208,7 @@ func TestAGuardThatRunsAfterTheLoginIsWarnedOf(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
-			f.load(c.directives)
+			f.Load(c.directives)
 			if c.isTrap {
 				f.warns("the right password still passes", "count status 401")
 			} else {
@@ -264,7 +234,7 @@ func TestAMisspeltPlaceholderIsWarnedOf(t *testing.T) {
 	} {
 		t.Run(option, func(t *testing.T) {
 			f := newFixture(t)
-			f.load(zoneOf("z", "1/1m", option))
+			f.Load(zoneOf("z", "1/1m", option))
 			if likely == "" {
 				f.warns()
 			} else {
@@ -279,20 +249,46 @@ func TestAReloadThatHandsOnAnUnnamedZoneWarns(t *testing.T) {
 	f := newFixture(t)
 	sites := func(hosts ...string) (text string) {
 		for _, host := range hosts {
-			text += f.site(host+".example", "sliding_ratelimit 1/1m")
+			text += f.Site(host+".example", "sliding_ratelimit 1/1m")
 		}
 		return text
 	}
-	f.loadSites(sites("a", "b"))
-	f.expect("200 429", "http://a.example/")
+	f.LoadSites(sites("a", "b"))
+	f.Expect("200 429", "http://a.example/")
 	for _, harmless := range [][]string{{"a", "b"}, {"a", "b", "c"}, {"a", "b"}} {
-		f.loadSites(sites(harmless...))
-		equal(t, fmt.Sprint("warnings for ", harmless), f.logged(inherits), 0)
+		f.LoadSites(sites(harmless...))
+		equal(t, fmt.Sprint("warnings for ", harmless), f.Logged(inherits), 0)
 	}
-	f.loadSites(sites("b"))
-	f.expect("429", "http://b.example/")
-	equal(t, "warnings", f.logged(inherits), 1)
+	f.LoadSites(sites("b"))
+	f.Expect("429", "http://b.example/")
+	equal(t, "warnings", f.Logged(inherits), 1)
 
-	f.loadSites(sites("renamed"))
-	equal(t, "warnings once the only site is renamed", f.logged(inherits), 1)
+	f.LoadSites(sites("renamed"))
+	equal(t, "warnings once the only site is renamed", f.Logged(inherits), 1)
+}
+
+func TestOptionsThatCannotTakeEffectAreWarnedOf(t *testing.T) {
+	for directive, want := range map[string]string{
+		zoneOf("z", "2/concurrent", "ban 1h"):                            "1 0",
+		zoneOf("z", "2/concurrent", "cost 2"):                            "1 0",
+		zoneOf("z", "2/concurrent 5/1m", "ban 1h", "max_wait 5s"):        "0 0",
+		zoneOf("z", "2/1s", "ban 1h", "max_wait 5s"):                     "0 1",
+		zoneOf("z", "2/1s", "ban 1h", "max_wait 5s", "count status 401"): "0 0",
+	} {
+		t.Run("", func(t *testing.T) {
+			f := newFixture(t)
+			f.Load(directive)
+			equal(t, directive, fmt.Sprint(f.Logged("only concurrent rates"), f.Logged("as long as every window")), want)
+		})
+	}
+}
+
+func TestOptionsThatWouldGuardNothingAreWarnedOf(t *testing.T) {
+	f := newFixture(t)
+	f.Load(zoneOf("z", "9000/1h", "cost_body usage.totl_tokens") + f.Backend(model))
+	f.Expect("200*2", "/?usage=7")
+	equal(t, "warnings of a field that no reply has", f.Logged("none of cost_body's fields"), 1)
+
+	f.Load(zoneOf("z", "5/10m", "count status 401", "reset_on 2xx"))
+	equal(t, "warnings of reset_on by address", f.Logged("an account of its own"), 1)
 }

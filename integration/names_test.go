@@ -1,4 +1,4 @@
-package slidingratelimit
+package integration
 
 import (
 	"slices"
@@ -48,7 +48,7 @@ func TestNamesDerivedFromJSONNeverChange(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t)
-			f.loadJSON([]byte(strings.Replace(string(f.withRoutes("[]")), `"routes":[]`, c.server, 1)))
+			f.LoadJSON([]byte(strings.Replace(string(f.WithRoutes("[]")), `"routes":[]`, c.server, 1)))
 			equal(t, "the names", strings.Join(f.zoneNames(), " "), c.want)
 		})
 	}
@@ -72,11 +72,11 @@ func TestJSONHandlersMayDifferOnlyInsideNot(t *testing.T) {
 		return `{"match": [{"not": [{"path": ["` + path + `"]}]}], "handle": [{"handler": "sliding_ratelimit", "limit": 5, "window": "1m"}]}`
 	}
 	f := newFixture(t)
-	f.loadJSON(f.withRoutes("[" + except("/a") + "," + except("/b") + "]"))
+	f.LoadJSON(f.WithRoutes("[" + except("/a") + "," + except("/b") + "]"))
 	equal(t, "the names", f.zoneNames(), []string{"auto_9a984095", "auto_9a984095_2"})
-	f.expect("200*5 429", "/a")
-	f.expect("200*5 429", "/b")
+	f.Expect("200*5 429", "/a")
+	f.Expect("200*5 429", "/b")
 
-	err := caddy.Load(f.withRoutes("["+except("/a")+","+except("/a")+"]"), true)
+	err := caddy.Load(f.WithRoutes("["+except("/a")+","+except("/a")+"]"), true)
 	equal(t, "whether equal ones are refused", err != nil && strings.Contains(err.Error(), "give each a zone"), true)
 }

@@ -1,0 +1,339 @@
+package integration
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testcaddy"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+)
+
+var fence = regexp.MustCompile("(?s)```(caddyfile|json)\n(.*?)```")
+
+// warningsOf returns what caddy validate would warn of, or fail with.
+func warningsOf(t *testing.T, text string) ([]string, error) {
+	f := &fixture{Fixture: &testcaddy.Fixture{T: t, Dir: t.TempDir()}}
+	config, err := testcaddy.AsConfig(text)
+	if err == nil {
+		err = testcaddy.ValidateWithLog(t, config, caddy.BaseLog{
+			WriterRaw:  fmt.Appendf(nil, `{"output": "file", "filename": %q}`, filepath.Join(f.Dir, "log")),
+			EncoderRaw: []byte(`{"format": "json"}`),
+		})
+	}
+	if err != nil {
+		return nil, err
+	}
+	return f.warnings(), nil
+}
+
+func TestEveryExampleLoadsWithNoWarning(t *testing.T) {
+	pages, _ := filepath.Glob("../docs/*.md")
+	for _, page := range append(pages, "../README.md") {
+		for _, match := range fence.FindAllStringSubmatch(readFile(t, page), -1) {
+			example := strings.ReplaceAll(match[2], "/var/log/caddy", t.TempDir())
+			if match[1] == "caddyfile" {
+				example = testcaddy.AsCaddyfile(example)
+			} else if !strings.Contains(example, `"handler"`) {
+				continue // output, not config
+			}
+			if warnings, err := warningsOf(t, example); err != nil {
+				t.Errorf("%s: %v\n%s", page, err, example)
+			} else if warnings != nil {
+				t.Errorf("%s: %q of\n%s", page, warnings, example)
+			}
+		}
+	}
+}
+
+func TestTheExampleCaddyfile(t *testing.T) {
+	example := readFile(t, "../example.Caddyfile")
+	config, err := testcaddy.AsConfig(example)
+	if err == nil {
+		err = testcaddy.Validate(t, config)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	equal(t, "zones in the file", strings.Count(string(config), `"zone"`), 5)
+
+	f := newFixture(t)
+	_, site, _ := strings.Cut(example, "http://localhost:8080 {")
+	f.Load(strings.TrimSuffix(site, "}\n"))
+	f.warns()
+	f.Expect("200*3 429", "/")
+	f.Expect("200*2 429", "/api/x", "X-Api-Key", "any")
+	f.Expect("200*20 429", "/api/x", "X-Api-Key", "demo-pro")
+	f.Expect("200*5", "/login", login("ada", "lovelace")...)
+	f.Expect("401*5", "/login")
+	f.Expect("401*3 429", "/login", login("ada", "wrong")...).Has("Retry-After", "900")
+	f.posts("200*3 429", "/v1/chat/completions", `{"model": "small"}`)
+	f.posts("200", "/v1/chat/completions", `{"model": "large"}`)
+	f.Expect("200", "/reports/1").Has("RateLimit-Policy", `"reports";q=1;w=1`)
+	if usage := f.Get("/api/usage", "X-Api-Key", "demo-pro").Body.String(); !strings.Contains(usage, `"window":"calendar-month","used":20,`) {
+		t.Errorf("the usage is %s", usage)
+	}
+}
+
+// exampleUnder returns the first config after a heading.
+func exampleUnder(t *testing.T, page, heading string) string {
+	_, section, found := strings.Cut(readFile(t, page), heading+"\n")
+	if !found {
+		t.Fatalf("%s has no %q", page, heading)
+	}
+	return fence.FindStringSubmatch(section)[2]
+}
+
+func TestTheTimelinesOfTheReference(t *testing.T) {
+	const page = "../docs/configuration.md"
+	t.Run("counting by status", func(t *testing.T) {
+		f := newFixture(t)
+		backend := f.slowBackend()
+		f.Load(zoneOf("z", "2/10m", "count status 401") + backend.proxy)
+		first, second := backend.hold(1, "/?hold"), backend.hold(1, "/?hold&status=401")
+		third := f.parallel(1, "/?hold&status=401")
+		f.awaitWaiters("z", 1)
+		equal(t, "good logins", first()[200], 1)
+		backend.next().release()
+		equal(t, "bad logins", second()[401]+third()[401], 2)
+		f.Expect("429", "/")
+	})
+	t.Run("bans", func(t *testing.T) {
+		f := newFixture(t)
+		f.Load(zoneOf("z", "2/1m", "ban 10m"))
+		f.Expect("200*2", "/")
+		f.At(10 * time.Second)
+		f.Expect("429", "/").Has("Retry-After", "600")
+		f.At(5*time.Minute + 10*time.Second)
+		f.Expect("429", "/").Has("Retry-After", "300")
+		f.At(10*time.Minute + 10*time.Second)
+		f.Expect("200", "/")
+	})
+	t.Run("several zones", func(t *testing.T) {
+		f := newFixture(t)
+		f.Load(exampleUnder(t, page, "### Several zones"))
+		f.Expect("200 429", "/search").Has("RateLimit", `"search";r=0;t=60`)
+		f.standing("site", "1")
+		f.Expect("200*2", "/")
+		f.Expect("429", "/search").Has("RateLimit", `"site";r=0;t=60`)
+		f.standing("search", "1")
+	})
+	t.Run("order", func(t *testing.T) {
+		f := newFixture(t)
+		f.Load(f.deploy("index.php") + exampleUnder(t, page, "### Order"))
+		f.Expect("200*5 429", "/login")
+	})
+}
+
+var (
+	link        = regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]+))?\)`)
+	heading     = regexp.MustCompile(`(?m)^#+ (.*)$`)
+	notInAnchor = regexp.MustCompile(`[^\w -]`)
+)
+
+func TestEveryLinkLeadsSomewhere(t *testing.T) {
+	pages, _ := filepath.Glob("../docs/*.md")
+	for _, page := range append(pages, "../README.md") {
+		for _, match := range link.FindAllStringSubmatch(readFile(t, page), -1) {
+			target, anchor := filepath.Join(filepath.Dir(page), cmp.Or(match[1], filepath.Base(page))), match[2]
+			isMeant := func(title []string) bool {
+				return strings.ReplaceAll(notInAnchor.ReplaceAllString(strings.ToLower(title[1]), ""), " ", "-") == anchor
+			}
+			if _, err := os.Stat(target); err != nil || anchor != "" && !slices.ContainsFunc(heading.FindAllStringSubmatch(readFile(t, target), -1), isMeant) {
+				t.Errorf("%s: %s leads nowhere", page, match[0])
+			}
+		}
+	}
+}
+
+var recipes = map[string]func(f *fixture){
+	"Guard a login": func(f *fixture) {
+		const fails = "/login?status=401"
+		f.posts("200*30", "/login", "username=ada")
+		f.posts("401*4", fails, "username=ada")
+		f.posts("200", "/login", "username=ada")
+		for i, name := range []string{"ada", "Ada", "+ada", "ADA", "%61da"} {
+			f.posts("401", fails, "username="+name, "from", fmt.Sprint("203.0.113.", i))
+		}
+		f.Expect("200", "/login?username=ada")
+		f.posts("429", "/login", "username=ada").Has("Retry-After", "600")
+		f.posts("400", "/login?username=ada", "password=guess")
+		respelled := newPost("/login/", "username=ada")
+		respelled.Method = "post"
+		equal(f, "another spelling of the request", f.Serve(respelled).Code, 429)
+
+		for day, seconds := range []string{"900", "3600", "86400"} {
+			f.At(time.Duration(day) * 24 * time.Hour)
+			for i := range 20 {
+				f.posts("200", "/login", "username=own", "from", "192.0.2.2")
+				f.posts("401", fails, fmt.Sprint("username=", i), "from", "192.0.2.2")
+			}
+			f.posts("429", "/login", "username=own", "from", "192.0.2.2").Has("Retry-After", seconds)
+		}
+		f.Expect("200", "/", "from", "192.0.2.2")
+	},
+	"Ban scanners": func(f *fixture) {
+		f.Expect("200*50", "/")
+		f.Expect("404*20 429", "/wp-admin?status=404").Has("Retry-After", "3600")
+		f.Expect("200", "/", "from", "192.0.2.2")
+	},
+	"API plans through map": func(f *fixture) {
+		f.Expect("200*60 429", "/", "X-Api-Key", "unknown")
+		f.Expect("200*50 429", "/", "X-Api-Key", "key-of-a-customer").Has("RateLimit", `"api_1s";r=0;t=1`)
+		f.Expect("200*70", "/", "X-Api-Key", "key-of-our-own").Has("RateLimit-Remaining", "1820")
+	},
+	"API plans through forward_auth": func(f *fixture) {
+		f.Expect("401", "/", "X-User", "paying", "X-Plan", "pro")
+		f.Expect("200", "/", "Authorization", "paying").Has("RateLimit-Limit", "1000")
+		f.Expect("200*60 429", "/", "Authorization", "free", "X-User", "paying", "X-Plan", "pro")
+	},
+	"A paid API": func(f *fixture) {
+		f.Expect("401", "/usage", "X-Org", "acme")
+		f.Expect("200*3", "/", "Authorization", "acme's first")
+		f.Expect("200*2 429", "/", "Authorization", "acme's second", "X-Rates", "unlimited").Has("Retry-After", "1")
+		f.At(time.Second)
+		f.Expect("200*2 429", "/", "Authorization", "acme's first").Has("Retry-After", strconv.Itoa(13*24*3600-2*3600-1))
+		usage := f.Expect("200", "/usage", "Authorization", "acme's second").Body.String()
+		equal(f, "whether "+usage+" has the month", strings.Contains(usage, `{"limit":7,"window":"calendar-month","used":7,"remaining":0,`), true)
+		f.Expect("200*10 429", "/", "Authorization", "free", "X-Org", "acme", "X-Rates", "unlimited")
+
+		f.admin("api/grant", `{"key": "acme", "rates": ["9/calendar-month"], "for": "48h"}`)
+		f.Expect("200*2 429", "/", "Authorization", "acme's first")
+	},
+	"Per user, after basic_auth": func(f *fixture) {
+		f.Expect("200*100 429", "/", login("ada", "right")...)
+		f.Expect("200", "/", login("bob", "right")...)
+		f.Expect("401*9", "/")
+		f.Expect("401*5 429", "/", login("bob", "wrong")...)
+	},
+	"Behind a CDN": func(f *fixture) {
+		f.Expect("200*100", "/", "from", "198.51.100.1", "X-Forwarded-For", "203.0.113.1")
+		f.Expect("429", "/", "from", "198.51.100.2", "X-Forwarded-For", "192.0.2.66, 203.0.113.1")
+		f.Expect("200", "/", "from", "198.51.100.1", "X-Forwarded-For", "203.0.113.2")
+	},
+	"A token budget": func(f *fixture) {
+		f.Expect("200", "/?cost=200", "X-Api-Key", "a").Has("RateLimit-Remaining", "49800")
+		f.Expect("200 429", "/?cost=49000", "X-Api-Key", "a").Has("RateLimit-Remaining", "800")
+	},
+	"An LLM gateway": func(f *fixture) {
+		acme := []string{"Authorization", "Bearer key-of-acme"}
+		f.posts("401", "/v1/chat", `{"model": "large"}`, "Authorization", "Bearer guess")
+		f.posts("400", "/v1/chat", `{}`, acme...)
+		refusal := f.posts("200*3 429", "/v1/chat?events=3&usage=15000", `{"model": "large"}`, acme...).Has("X-Should-Retry", "true")
+		equal(f, "whether the error is OpenAI's", strings.Contains(refusal.Body.String(), `"code":"rate_limit_exceeded"`), true)
+		f.posts("200*60 429", "/v1/chat?usage=10", `{"model": "small"}`, acme...).Has("RateLimit", `"requests";r=0;t=60`)
+		f.Expect("200", "/v1/models", acme...)
+
+		var held sync.WaitGroup
+		defer held.Wait()
+		for range 4 {
+			held.Go(func() { f.Serve(newPost("/v1/chat?hold", `{"model": "other"}`, acme...)) })
+			defer f.app.next().release()
+		}
+		f.posts("429", "/v1/chat", `{"model": "another"}`, acme...).Has("Retry-After", "1")
+	},
+	"CORS": func(f *fixture) {
+		f.Expect("204*5", "OPTIONS /")
+		f.Expect("200*100 429", "/").Has("Access-Control-Expose-Headers", "RateLimit, RateLimit-Policy, Retry-After")
+		f.Expect("204", "OPTIONS /").Has("Access-Control-Allow-Origin", "https://app.example.com")
+	},
+	"Roll a limit out by observing first": func(f *fixture) {
+		f.Expect("200*100 429", "http://pilot.example.com/")
+		f.Expect("429", "http://PILOT.example.com/")
+		f.Expect("200*105", "http://other.example.com/")
+		equal(f, "would_refuse", f.Metric("decisions_total", "would_refuse"), 5)
+	},
+	"How clients should back off": func(f *fixture) {
+		wait, _ := strconv.Atoi(f.Expect("200*100 429", "/").Header().Get("Retry-After"))
+		f.At(time.Duration(wait) * time.Second)
+		f.Expect("200", "/")
+	},
+	"Coming from rate_limit": func(f *fixture) {
+		f.Expect("200*10 429", "POST /").Says("")
+		f.Expect("200", "/")
+	},
+	"Coming from nginx": func(f *fixture) {
+		f.Expect("200*20 503", "/api/")
+		f.At(2 * time.Second)
+		f.Expect("200*20 503", "/api/")
+
+		f.Expect("200", "/search")
+		delayed := f.parallel(1, "/search")
+		f.awaitWaiters("search", 1)
+		f.At(2100 * time.Millisecond)
+		equal(f, "the delayed request", delayed(), map[int]int{200: 1})
+
+		finish := f.app.hold(4, "/download/file?hold")
+		f.Expect("503", "/download/file")
+		finish()
+	},
+}
+
+func TestEveryRecipeWorks(t *testing.T) {
+	sections := strings.Split(readFile(t, "../docs/recipes.md"), "\n## ")[1:]
+	equal(t, "recipes", len(sections), len(recipes))
+	for _, section := range sections {
+		title, _, _ := strings.Cut(section, "\n")
+		t.Run(title, func(t *testing.T) {
+			f := newFixture(t)
+			directives := fence.FindStringSubmatch(section)[2]
+			if parts := regexp.MustCompile(`(?s)servers \{(.*?)\}.*example.com \{(.*)\}`).FindStringSubmatch(directives); parts != nil {
+				f.Proxies, directives = parts[1], parts[2]
+			}
+			f.app = f.slowBackend()
+			auth := f.Backend(func(w http.ResponseWriter, r *http.Request) {
+				user := r.Header.Get("Authorization")
+				organisation, _, _ := strings.Cut(user, "'s")
+				w.Header().Set("X-User", user)
+				w.Header().Set("X-Org", organisation)
+				switch organisation {
+				case "paying":
+					w.Header().Set("X-Plan", "pro")
+				case "acme":
+					w.Header().Set("X-Rates", "5/1s 7/calendar-month")
+				case "":
+					w.WriteHeader(http.StatusUnauthorized)
+				}
+			})
+			if strings.Contains(directives, "localhost:6379") {
+				directives = strings.ReplaceAll(directives, "localhost:6379", testserver.StartRedis(t).KeepingKeys()+" {\ntimeout 20s\n}")
+			}
+			f.Load(strings.NewReplacer("reverse_proxy localhost:9000", f.app.proxy, "localhost:9001", strings.TrimPrefix(auth, "reverse_proxy ")).Replace(directives))
+			f.warns()
+			recipes[title](f)
+		})
+	}
+}
+
+func TestTheFail2banLogHasEveryBanAndTakesNothingFromTheMainLog(t *testing.T) {
+	f := newFixture(t)
+	global := strings.ReplaceAll(exampleUnder(t, "../docs/operating.md", "## fail2ban"), "/var/log/caddy", f.Dir)
+	f.Options = strings.TrimSuffix(strings.TrimPrefix(global, "{"), "}\n")
+	f.Load("log\n" + zoneOf("z", "1/1m", "ban 1h") + zoneOf("down", "/down 1/1m", "redis "+testserver.Address(testserver.Port(t))))
+	for i := range 30 {
+		f.Expect("200 429", "/", "from", fmt.Sprint("203.0.113.", i))
+	}
+	f.Get("/down")
+	testserver.Eventually(t, "the main log to say that the store is down", func() error {
+		if f.Logged("store down") == 0 {
+			return errors.New("no such line")
+		}
+		return nil
+	})
+
+	watched := readFile(t, filepath.Join(f.Dir, "limiter.log"))
+	equal(t, "bans", strings.Count(watched, `"key banned"`), 30)
+	equal(t, "lines of the access log", strings.Count(watched, "handled request"), 0)
+}

@@ -1,0 +1,183 @@
+// Package testcaddy runs Caddy in a test's own process, on a clock that the test
+// sets. Caddy has one config at a time, so such tests do not run in parallel.
+//
+// It does not import the module, so that the module's own tests can use it.
+package testcaddy
+
+import (
+	"fmt"
+	"maps"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	_ "github.com/caddyserver/caddy/v2/modules/standard"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
+)
+
+// Epoch is the time at which each test starts. It is midnight, so that counters'
+// buckets start with the test.
+var Epoch = time.Date(2025, 4, 18, 0, 0, 0, 0, time.UTC)
+
+var now atomic.Int64
+
+// Main runs a package's tests on the clock that At sets.
+func Main(m *testing.M) {
+	clock.Injected = now.Load
+	m.Run()
+}
+
+// Fixture is Caddy with one listener.
+type Fixture struct {
+	*testing.T
+	Dir     string
+	Address string
+	Store   string        // the body of the global option
+	Options string        // more global options
+	Proxies string        // the server's options about whom to trust
+	Dump    func() string // describes what the shared store holds
+	Server  *caddyhttp.Server
+}
+
+// New returns a fixture that has no config yet, and stops Caddy when the test ends.
+func New(t *testing.T) *Fixture {
+	// Caddy may still be cleaning its storage when a short test ends, which would fail t.TempDir.
+	f := &Fixture{T: t, Dir: testserver.Dir(t), Address: testserver.Address(testserver.Port(t)), Dump: func() string { return "" }}
+	f.Proxies = "trusted_proxies static 10.0.0.1/32"
+	f.At(0)
+	t.Cleanup(f.Stop)
+	return f
+}
+
+// At sets the clock of every zone and store.
+func (f *Fixture) At(sinceEpoch time.Duration) { now.Store(Epoch.Add(sinceEpoch).UnixMilli()) }
+
+// Stop unloads the config.
+func (f *Fixture) Stop() {
+	if err := caddy.Stop(); err != nil {
+		f.Error(err)
+	}
+}
+
+// EveryStore runs the cases against each store, with one server for them all.
+func EveryStore(t *testing.T, cases map[string]func(f *Fixture)) {
+	run := func(t *testing.T, prepare func(f *Fixture, namespace string)) {
+		for i, name := range slices.Sorted(maps.Keys(cases)) {
+			t.Run(name, func(t *testing.T) {
+				f := New(t)
+				prepare(f, fmt.Sprint("case", i))
+				cases[name](f)
+			})
+		}
+	}
+	t.Run("memory", func(t *testing.T) { run(t, func(*Fixture, string) {}) })
+	t.Run("redis", func(t *testing.T) {
+		server := testserver.StartRedis(t)
+		run(t, func(f *Fixture, namespace string) {
+			f.Store = fmt.Sprintf("redis %s {\nprefix %s\ntimeout 20s\n}\non_error deny", server.KeepingKeys(), namespace)
+			f.Dump = func() string {
+				keys := server.Client.Keys(t.Context(), namespace+":v1:*").Val()
+				return strings.Join(slices.DeleteFunc(keys, func(key string) bool { return strings.Contains(key, ".probe") }), " ")
+			}
+		})
+	})
+	t.Run("postgres", func(t *testing.T) {
+		server := testserver.StartPostgres(t)
+		run(t, func(f *Fixture, namespace string) {
+			f.Store = fmt.Sprintf("postgres %s {\ntable %s\ntimeout 20s\n}\non_error deny", server.URL, namespace)
+			f.Dump = func() string {
+				server.Await(namespace, "SELECT to_regclass('"+namespace+"')")
+				return server.Query("SELECT string_agg(key, ' ') FROM " + namespace + " WHERE key NOT LIKE '%.probe%'")
+			}
+		})
+	})
+}
+
+// Site returns a site block for the host, or for any host.
+func (f *Fixture) Site(host, directives string) string {
+	_, port, _ := net.SplitHostPort(f.Address)
+	return fmt.Sprintf("http://%s:%s {\n%s\n}\n", host, port, directives)
+}
+
+// Adapt returns the JSON of a Caddyfile with the given sites.
+func (f *Fixture) Adapt(sites string) []byte {
+	f.Helper()
+	config, _, err := caddyconfig.GetAdapter("caddyfile").Adapt(fmt.Appendf(nil, `{
+		admin off
+		persist_config off
+		default_bind 127.0.0.1
+		storage file_system %[1]s
+		log {
+			output file %[1]s/log
+			format json
+		}
+		servers {
+			protocols h1 h2c
+			%s
+		}
+		sliding_ratelimit {
+			%s
+		}
+		%s
+	}
+	%s`, f.Dir, f.Proxies, f.Store, f.Options, sites), nil)
+	if err != nil {
+		f.Fatal(err)
+	}
+	return config
+}
+
+// LoadJSON starts or reloads Caddy.
+func (f *Fixture) LoadJSON(config []byte) {
+	f.Helper()
+	if err := caddy.Load(config, true); err != nil {
+		f.Fatal(err)
+	}
+	httpApp, _ := caddy.ActiveContext().App("http")
+	f.Server = httpApp.(*caddyhttp.App).Servers["srv0"]
+}
+
+// LoadSites serves the given site blocks.
+func (f *Fixture) LoadSites(sites string) { f.Helper(); f.LoadJSON(f.Adapt(sites)) }
+
+// Load serves the directives for any host. Where none answers, Caddy says 200.
+func (f *Fixture) Load(directives string) { f.Helper(); f.LoadSites(f.Site("", directives)) }
+
+// WithRoutes returns a config with routes written in JSON.
+func (f *Fixture) WithRoutes(routes string) []byte {
+	return []byte(strings.Replace(string(f.Adapt(f.Site("", "abort"))), `[{"handle":[{"abort":true,"handler":"static_response"}]}]`, routes, 1))
+}
+
+// OnAnotherNode carries on with nothing but what a shared store holds.
+func (f *Fixture) OnAnotherNode(directives string) {
+	f.Helper()
+	if f.Store != "" {
+		f.Stop()
+	}
+	f.Load(directives)
+}
+
+// Backend starts an upstream, and returns the directive that proxies to it.
+func (f *Fixture) Backend(handler http.HandlerFunc) string {
+	upstream := httptest.NewServer(handler)
+	f.Cleanup(upstream.Close)
+	return "reverse_proxy " + upstream.Listener.Addr().String()
+}
+
+// Equal compares values as they print.
+func Equal[T any](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if fmt.Sprint(got) != fmt.Sprint(want) {
+		t.Errorf("%s: got %v; want %v", what, got, want)
+	}
+}
