@@ -33,9 +33,9 @@ type fleet []*node
 // forFleets runs a flood against each store, one at a time. In full it also sends
 // all of it to one node, where the backlog is deepest.
 func forFleets(t *testing.T, site func(block string) string, test func(t *testing.T, f fleet)) {
-	sizes, timeout := []int{3}, "timeout 5s"
+	sizes, timeout, servers := []int{3}, "timeout 5s", sharedServers
 	if *fullFloods {
-		sizes, timeout = []int{3, 1}, ""
+		sizes, timeout, servers = []int{3, 1}, "", ownServers
 	}
 	for _, name := range []string{"redis", "postgres"} {
 		for _, size := range sizes {
@@ -165,7 +165,7 @@ func TestAFloodOfRefusalsGivesEveryChargeBack(t *testing.T) {
 // The store here really cannot keep up. The test does not run in parallel, so that the node can.
 func TestTheZoneThatOverloadsItsStoreGivesWay(t *testing.T) {
 	const keys, times = 1500, 2
-	s := servers["redis"](t)
+	s := ownServers["redis"](t)
 	relay := s.behindRelay(t)
 	block := s.block("timeout 1s")
 	n := startCaddy(t, zoneAt("api", "0/1h", "on_error allow", block)+zoneAt("login", "1000000/1h", "count status 401", "on_error deny", block))

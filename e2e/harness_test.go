@@ -39,7 +39,7 @@ func TestMain(m *testing.M) {
 	if output, err := exec.Command("go", append(args, "../cmd/caddy")...).CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("building Caddy: %v\n%s", err, output))
 	}
-	m.Run()
+	testserver.Main(m)
 }
 
 // node is a running Caddy with one site. It trusts X-Forwarded-For from

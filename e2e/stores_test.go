@@ -15,10 +15,11 @@ import (
 // server is a running store.
 type server struct {
 	*testserver.Process
-	postgres *testserver.Postgres // nil for another store
-	address  string
-	line     func(address string) string // opens the store's block in a Caddyfile
-	dump     func() string               // all that it holds
+	postgres  *testserver.Postgres // nil for another store
+	address   string
+	namespace string                      // the option that keeps a test apart from others on the server
+	line      func(address string) string // opens the store's block in a Caddyfile
+	dump      func() string               // all that it holds
 }
 
 // patient keeps a busy machine from turning into a store outage.
@@ -29,7 +30,7 @@ func (s *server) block(options ...string) string {
 	if s.line == nil {
 		return ""
 	}
-	return s.line(s.address) + "\n" + strings.Join(options, "\n") + "\n}"
+	return s.line(s.address) + "\n" + s.namespace + "\n" + strings.Join(options, "\n") + "\n}"
 }
 
 func redisServer(nodes ...*testserver.Redis) *server {
@@ -41,25 +42,41 @@ func redisServer(nodes ...*testserver.Redis) *server {
 			}
 			return "redis " + address + " {"
 		},
-		dump: func() (dump string) {
-			for _, node := range nodes {
-				dump += node.Do("eval", `local all = ''
-					for _, key in ipairs(redis.call('KEYS', '*')) do all = all .. key .. (redis.call('GET', key) or '') end
-					return all`, 0)
-			}
-			return dump
-		},
+		dump: func() string { return dumpRedis(nodes, "*") },
 	}
+}
+
+func sharedRedisServer(nodes ...*testserver.Redis) *server {
+	s, prefix := redisServer(nodes...), testserver.Namespace()
+	s.namespace, s.dump = "prefix "+prefix, func() string { return dumpRedis(nodes, prefix+":*") }
+	return s
+}
+
+func dumpRedis(nodes []*testserver.Redis, pattern string) (dump string) {
+	for _, node := range nodes {
+		dump += node.Do("eval", `local all = ''
+			for _, key in ipairs(redis.call('KEYS', ARGV[1])) do all = all .. key .. (redis.call('GET', key) or '') end
+			return all`, 0, pattern)
+	}
+	return dump
 }
 
 func postgresServer(p *testserver.Postgres) *server {
 	return &server{
 		Process: p.Process, postgres: p, address: p.Address,
 		line: func(address string) string { return "postgres " + testserver.PostgresURL("postgres", address) + " {" },
-		dump: func() string {
-			return p.Query("SELECT string_agg(key || encode(state, 'escape'), '') FROM sliding_ratelimit")
-		},
+		dump: func() string { return dumpPostgres(p, "sliding_ratelimit") },
 	}
+}
+
+func sharedPostgresServer(p *testserver.Postgres) *server {
+	s, table := postgresServer(p), testserver.Namespace()
+	s.namespace, s.dump = "table "+table, func() string { return dumpPostgres(p, table) }
+	return s
+}
+
+func dumpPostgres(p *testserver.Postgres, table string) string {
+	return p.Query("SELECT string_agg(key || encode(state, 'escape'), '') FROM " + table)
 }
 
 // behindRelay makes the store's block lead through a relay.
@@ -69,18 +86,33 @@ func (s *server) behindRelay(t *testing.T) *testserver.Relay {
 	return relay
 }
 
-var servers = map[string]func(t *testing.T) *server{
+// sharedServers give each test a namespace on a server that others use too.
+var sharedServers = map[string]func(t *testing.T) *server{
 	"memory":  func(*testing.T) *server { return &server{dump: func() string { return "" }} },
-	"redis":   func(t *testing.T) *server { return redisServer(testserver.StartRedis(t)) },
-	"cluster": func(t *testing.T) *server { return redisServer(testserver.StartCluster(t, 0)...) },
+	"redis":   func(t *testing.T) *server { return sharedRedisServer(testserver.SharedRedis(t)) },
+	"cluster": func(t *testing.T) *server { return sharedRedisServer(testserver.SharedCluster(t)...) },
 	"sharded": func(t *testing.T) *server {
 		proxy := testserver.StartShardingProxy(t, testserver.StartRedis(t), testserver.StartRedis(t))
 		return &server{address: proxy, line: func(address string) string { return "redis " + address + " {\nsharded" }}
 	},
+	"postgres": func(t *testing.T) *server { return sharedPostgresServer(testserver.SharedPostgres(t)) },
+}
+
+// ownServers are for tests that stop a server, or look at all that it does.
+var ownServers = map[string]func(t *testing.T) *server{
+	"redis":    func(t *testing.T) *server { return redisServer(testserver.StartRedis(t)) },
 	"postgres": func(t *testing.T) *server { return postgresServer(testserver.StartPostgres(t)) },
 }
 
 func forStores(t *testing.T, names string, test func(t *testing.T, s *server)) {
+	forServers(t, sharedServers, names, test)
+}
+
+func forOwnStores(t *testing.T, names string, test func(t *testing.T, s *server)) {
+	forServers(t, ownServers, names, test)
+}
+
+func forServers(t *testing.T, servers map[string]func(*testing.T) *server, names string, test func(t *testing.T, s *server)) {
 	t.Parallel()
 	for name := range strings.FieldsSeq(names) {
 		t.Run(name, func(t *testing.T) {

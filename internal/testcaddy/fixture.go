@@ -34,7 +34,7 @@ var now atomic.Int64
 // Main runs a package's tests on the clock that At sets.
 func Main(m *testing.M) {
 	clock.Injected = now.Load
-	m.Run()
+	testserver.Main(m)
 }
 
 // Fixture is Caddy with one listener.
@@ -69,38 +69,41 @@ func (f *Fixture) Stop() {
 	}
 }
 
-// EveryStore runs the cases against each store, with one server for them all.
+
+// EveryStore runs the cases against each store.
 func EveryStore(t *testing.T, cases map[string]func(f *Fixture)) {
-	run := func(t *testing.T, prepare func(f *Fixture, namespace string)) {
-		for i, name := range slices.Sorted(maps.Keys(cases)) {
-			t.Run(name, func(t *testing.T) {
-				f := New(t)
-				prepare(f, fmt.Sprint("case", i))
-				cases[name](f)
-			})
-		}
+	run := func(store string, use func(f *Fixture)) {
+		t.Run(store, func(t *testing.T) {
+			for _, name := range slices.Sorted(maps.Keys(cases)) {
+				t.Run(name, func(t *testing.T) {
+					f := New(t)
+					use(f)
+					cases[name](f)
+				})
+			}
+		})
 	}
-	t.Run("memory", func(t *testing.T) { run(t, func(*Fixture, string) {}) })
-	t.Run("redis", func(t *testing.T) {
-		server := testserver.StartRedis(t)
-		run(t, func(f *Fixture, namespace string) {
-			f.Store = fmt.Sprintf("redis %s {\nprefix %s\ntimeout 20s\n}\non_error deny", server.KeepingKeys(), namespace)
-			f.Dump = func() string {
-				keys := server.Client.Keys(t.Context(), namespace+":v1:*").Val()
-				return strings.Join(slices.DeleteFunc(keys, func(key string) bool { return strings.Contains(key, ".probe") }), " ")
-			}
-		})
-	})
-	t.Run("postgres", func(t *testing.T) {
-		server := testserver.StartPostgres(t)
-		run(t, func(f *Fixture, namespace string) {
-			f.Store = fmt.Sprintf("postgres %s {\ntable %s\ntimeout 20s\n}\non_error deny", server.URL, namespace)
-			f.Dump = func() string {
-				server.Await(namespace, "SELECT to_regclass('"+namespace+"')")
-				return server.Query("SELECT string_agg(key, ' ') FROM " + namespace + " WHERE key NOT LIKE '%.probe%'")
-			}
-		})
-	})
+	run("memory", func(*Fixture) {})
+	run("redis", (*Fixture).useRedis)
+	run("postgres", (*Fixture).usePostgres)
+}
+
+func (f *Fixture) useRedis() {
+	server, prefix := testserver.SharedRedis(f), testserver.Namespace()
+	f.Store = fmt.Sprintf("redis %s {\nprefix %s\ntimeout 20s\n}\non_error deny", server.KeepingKeys(), prefix)
+	f.Dump = func() string {
+		return strings.Join(slices.DeleteFunc(server.Keys(prefix+":v1:*"), func(key string) bool { return strings.Contains(key, ".probe") }), " ")
+	}
+	f.Cleanup(f.Stop) // while it can still reach the server
+}
+
+func (f *Fixture) usePostgres() {
+	server, table := testserver.SharedPostgres(f), testserver.Namespace()
+	f.Store = fmt.Sprintf("postgres %s {\ntable %s\ntimeout 20s\n}\non_error deny", server.URL, table)
+	f.Dump = func() string {
+		server.Await(table, "SELECT to_regclass('"+table+"')")
+		return server.Query("SELECT string_agg(key, ' ') FROM " + table + " WHERE key NOT LIKE '%.probe%'")
+	}
 }
 
 // Site returns a site block for the host, or for any host.

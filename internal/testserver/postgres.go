@@ -33,6 +33,11 @@ func PostgresURL(role, address string) string {
 // StartPostgres starts a server that trusts every local role.
 func StartPostgres(t T) *Postgres {
 	t.Helper()
+	return startPostgres(t)
+}
+
+func startPostgres(t T, flags ...string) *Postgres {
+	t.Helper()
 	initdb, err := filepath.EvalSymlinks(Program(t, "POSTGRES_INITDB", "/usr/lib/postgresql/*/bin/initdb", "initdb"))
 	if err != nil {
 		t.Fatal(err)
@@ -48,8 +53,8 @@ func StartPostgres(t T) *Postgres {
 	p.URL = PostgresURL("postgres", p.Address)
 	p.Process = Run(t, func() *exec.Cmd {
 		// Without fsync, commits survive a crash of the server, though not of the machine.
-		return command(filepath.Join(filepath.Dir(initdb), "postgres"), "-D", data, "-h", "127.0.0.1", "-p", strconv.Itoa(p.Port),
-			"-k", "", "-c", "fsync=off", "-c", "dynamic_shared_memory_type=mmap")
+		args := []string{"-D", data, "-h", "127.0.0.1", "-p", strconv.Itoa(p.Port), "-k", "", "-c", "fsync=off", "-c", "dynamic_shared_memory_type=mmap"}
+		return command(filepath.Join(filepath.Dir(initdb), "postgres"), append(args, flags...)...)
 	}, func() error {
 		_, err := query(p.URL, "SELECT 1")
 		return err

@@ -21,6 +21,9 @@ func (r *Redis) WithPrelude(prelude string) (address string) {
 	r.t.Helper()
 	r.relays.Lock()
 	defer r.relays.Unlock()
+	if r.relays.byPrelude == nil {
+		r.relays.byPrelude = map[string]*preludeRelay{}
+	}
 	if r.relays.byPrelude[prelude] == nil {
 		relay := &preludeRelay{t: r.t, address: Address(Port(r.t)), server: r.Address, prelude: prelude}
 		if r.running != nil {

@@ -121,6 +121,7 @@ type Process struct {
 	ready   func() error
 	log     string
 	running *exec.Cmd
+	lent    bool // other tests use it too
 
 	afterStart, afterStop []func()
 }
@@ -131,12 +132,17 @@ func Run(t T, command func() *exec.Cmd, ready func() error) *Process {
 	p := &Process{t: t, command: command, ready: ready, log: filepath.Join(Dir(t), "log")}
 	t.Cleanup(func() {
 		p.Kill()
-		if log := p.Log(); t.Failed() {
-			t.Logf("the output of %s ends:\n%s", command().Path, log[max(0, len(log)-3000):])
-		}
+		p.logIfFailed()
 	})
 	p.Start()
 	return p
+}
+
+func (p *Process) logIfFailed() {
+	if p.t.Failed() {
+		log := p.Log()
+		p.t.Logf("the output of %s ends:\n%s", p.command().Path, log[max(0, len(log)-3000):])
+	}
 }
 
 // Start starts the process again after Kill.
@@ -187,6 +193,9 @@ func (p *Process) PID() int { return p.running.Process.Pid }
 // signal reaches the children too, which PostgreSQL keeps out of its process
 // group. The parent is stopped meanwhile, so that it starts no more.
 func (p *Process) signal(signal syscall.Signal) {
+	if p.lent {
+		p.t.Fatal("other tests use this server; start one for this test")
+	}
 	_ = p.running.Process.Signal(syscall.SIGSTOP)
 	children, _ := exec.Command("pgrep", "-P", strconv.Itoa(p.PID())).Output()
 	for field := range bytes.FieldsSeq(children) {

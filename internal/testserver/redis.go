@@ -59,7 +59,6 @@ func startRedis(t T, config []string, command func(configFile string) *exec.Cmd)
 	t.Helper()
 	r := &Redis{Port: Port(t)}
 	r.Address = Address(r.Port)
-	r.relays.byPrelude = map[string]*preludeRelay{}
 	dir := Dir(t)
 	file := filepath.Join(dir, "redis.conf")
 	text := fmt.Sprintf("bind 127.0.0.1\nport %d\ndir %s\n%s\n", r.Port, dir, strings.Join(config, "\n"))
@@ -80,6 +79,16 @@ func (r *Redis) Do(args ...any) string {
 		r.t.Fatalf("%v: %v", args, err)
 	}
 	return fmt.Sprint(reply)
+}
+
+// Keys returns the names that match a pattern.
+func (r *Redis) Keys(pattern string) []string {
+	r.t.Helper()
+	keys, err := r.Client.Keys(context.Background(), pattern).Result()
+	if err != nil {
+		r.t.Fatalf("listing %s: %v", pattern, err)
+	}
+	return keys
 }
 
 // Await waits until the reply to a command contains want.
