@@ -61,14 +61,21 @@ func limitersIn(tree any) (found []string) {
 func TestGoldenConfigs(t *testing.T) {
 	t.Setenv("SRL_ADDRESS", "redis://:hunter2@localhost:6379")
 	t.Setenv("SRL_BAD_ADDRESS", "redis://:hunter2@localhost:port")
-	files, _ := filepath.Glob("testdata/*.txt")
+	files, err := filepath.Glob("testdata/*.txt")
+	if len(files) == 0 {
+		t.Fatal("there are no golden files: ", err)
+	}
 	for _, file := range files {
 		content, err := os.ReadFile(file)
 		if err != nil {
 			t.Fatal(err)
 		}
 		var updated strings.Builder
-		for _, section := range strings.Split("\n"+string(content), "\n=== ")[1:] {
+		sections := strings.Split("\n"+string(content), "\n=== ")[1:]
+		if len(sections) == 0 {
+			t.Errorf("%s has no case", file)
+		}
+		for _, section := range sections {
 			name, rest, _ := strings.Cut(section, "\n")
 			config, want, _ := strings.Cut(rest, "---")
 			t.Run(filepath.Base(file)+"/"+name, func(t *testing.T) {

@@ -176,7 +176,7 @@ func TestTwoOfSixStreamsRun(t *testing.T) {
 			var ender sync.WaitGroup
 			ender.Go(func() {
 				f[0].await("four to wait", func() bool {
-					return f[0].metrics()[`waiting_requests{zone="waiting"}`]+f[len(f)-1].metrics()[`waiting_requests{zone="waiting"}`] == float64(8/len(f))
+					return f[0].metric(`waiting_requests{zone="waiting"}`)+f[len(f)-1].metric(`waiting_requests{zone="waiting"}`) == float64(8/len(f))
 				})
 				for range 6 {
 					backend.ends <- finish
@@ -220,7 +220,7 @@ func TestABurstWaitsForRoom(t *testing.T) {
 		}
 		n.await("the access log", func() bool { return len(n.logged("handled request")) == 11 })
 		waited := strings.Count(n.Log(), `"decision":"allowed","waited":`)
-		if counted := n.metrics()[`wait_duration_seconds_count{zone="api"}`]; waited != 4 || counted != 4 {
+		if counted := n.metric(`wait_duration_seconds_count{zone="api"}`); waited != 4 || counted != 4 {
 			t.Errorf("the access log has %d waits, and the metric %v", waited, counted)
 		}
 	})

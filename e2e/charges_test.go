@@ -64,7 +64,7 @@ func (n *node) expectStanding(zone, want string) {
 }
 
 func (n *node) storeCalls(zone string) float64 {
-	return n.metrics()[`store_duration_seconds_count{zone="`+zone+`"}`]
+	return n.metric(`store_duration_seconds_count{zone="` + zone + `"}`)
 }
 
 func TestOpenChargesAreKnownOnOtherNodes(t *testing.T) {

@@ -34,7 +34,7 @@ func completion(w http.ResponseWriter, _ *http.Request) {
 }
 
 func (n *node) refusals(zone string) float64 {
-	return n.metrics()[`decisions_total{decision="refused",zone="`+zone+`"}`]
+	return n.metric(`decisions_total{decision="refused",zone="` + zone + `"}`)
 }
 
 func TestOpenAIsClientRetriesAShortWaitAndGivesUpOnADays(t *testing.T) {

@@ -83,7 +83,7 @@ scrape_configs: [{job_name: caddy, static_configs: [{targets: [%q]}]}]
 			queries++
 		}
 	}
-	if queries != strings.Count(text, `"expr"`) {
+	if queries == 0 || queries != strings.Count(text, `"expr"`) {
 		t.Errorf("only %d queries were run", queries)
 	}
 
@@ -91,7 +91,11 @@ scrape_configs: [{job_name: caddy, static_configs: [{targets: [%q]}]}]
 	redis.Freeze()
 	inParallel(200, 200, func(i int) reply { return n.get("/api", "X-Key", fmt.Sprint("slow", i/4)) })
 	_, text = contrib(t, "prometheus/alerts.yml")
-	for _, alert := range regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(text, -1) {
+	alerts := regexp.MustCompile(`alert: (\w+)`).FindAllStringSubmatch(text, -1)
+	if len(alerts) == 0 {
+		t.Error("no alert was found")
+	}
+	for _, alert := range alerts {
 		awaitData(`ALERTS{alertname="` + alert[1] + `"}`)
 	}
 }

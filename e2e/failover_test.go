@@ -108,7 +108,7 @@ func TestAFrozenClusterMasterAffectsOnlyItsOwnKeys(t *testing.T) {
 	awaitSharedCounting(n, n)
 
 	frozen := masters[0]
-	stored := func() int { return len(frozen.Client.Keys(t.Context(), "srl:v1:deny:log:*").Val()) }
+	stored := func() int { return len(frozen.Keys("srl:v1:deny:log:*")) }
 	var its, others []string
 	for i := range 30 {
 		key, before := strconv.Itoa(i), stored()
@@ -123,12 +123,12 @@ func TestAFrozenClusterMasterAffectsOnlyItsOwnKeys(t *testing.T) {
 	n.expect("/deny", []int{503}, "X-Key", its[0])
 	contains(t, n.awaitLog("store down"), frozen.Address)
 	const waits = `store_duration_seconds_count{zone="deny"}`
-	before := n.metrics()[waits]
+	before := n.metric(waits)
 	for _, key := range its {
 		n.expect("/deny", []int{503}, "X-Key", key)
 	}
-	if metrics := n.metrics(); metrics[waits] != before || metrics[`store_up{zone="deny"}`] != 0 {
-		t.Errorf("with a master down: %v", metrics)
+	if n.metric(waits) != before || n.metric(`store_up{zone="deny"}`) != 0 {
+		t.Errorf("with a master down: %v", n.metrics())
 	}
 	for _, key := range others {
 		n.expect("/deny", []int{200, 429}, "X-Key", key)
@@ -169,7 +169,7 @@ type slotMove struct {
 func beginSlotMove(t *testing.T, nodes []*testserver.Redis, pattern string) *slotMove {
 	m := &slotMove{t: t}
 	for i, node := range nodes {
-		keys := slices.DeleteFunc(node.Client.Keys(t.Context(), pattern).Val(), func(key string) bool { return strings.Contains(key, ".probe") })
+		keys := slices.DeleteFunc(node.Keys(pattern), func(key string) bool { return strings.Contains(key, ".probe") })
 		if len(keys) > 0 {
 			m.from, m.to, m.slot = node, nodes[(i+1)%len(nodes)], node.Do("cluster", "keyslot", keys[0])
 		}

@@ -76,17 +76,14 @@ func TestAnOutageIsCalmAndEndsUnaided(t *testing.T) {
 					}
 					return r
 				})
-				a.await("the breaker", func() bool {
-					up, present := a.metrics()[`store_up{zone="deny"}`]
-					return present && up == 0
-				})
+				a.await("the breaker", func() bool { return a.metric(`store_up{zone="deny"}`) == 0 })
 
 				const calls = `store_duration_seconds_count{zone="local"}`
-				before := a.metrics()[calls]
+				before := a.metric(calls)
 				a.expectOnError("during")
 				a.reload(site)
 				a.expectOnError("after a reload")
-				if after := a.metrics()[calls]; after != before || before == 0 {
+				if after := a.metric(calls); after != before || before == 0 {
 					t.Errorf("%v requests waited for a store that is down", after-before)
 				}
 				startCaddy(t, site).awaitLog("store down")
@@ -135,7 +132,7 @@ func TestOneBadKeyDoesNotTakeTheStoreDown(t *testing.T) {
 	redis := testserver.StartRedis(t)
 	n := startCaddy(t, eachOnError(redisServer(redis).block(patient)))
 	n.expect("/deny", []int{200}, "X-Key", "bad")
-	redis.Do("set", redis.Client.Keys(t.Context(), "srl:v1:deny:*").Val()[0], "nonsense")
+	redis.Do("set", redis.Keys("srl:v1:deny:*")[0], "nonsense")
 
 	got := inParallel(10, 400, func(i int) reply { return n.get("/deny", "X-Key", []string{"bad", strconv.Itoa(i)}[i%2]) })
 	if got[200] != 200 || got[503] != 200 || len(n.logged("store down")) > 0 {
@@ -211,7 +208,7 @@ func TestAKeyThatTheStoreRefusedStaysRefusedWithoutIt(t *testing.T) {
 			if wait, _ := strconv.Atoi(r.header.Get("Retry-After")); r.status != http.StatusTooManyRequests || wait < least {
 				t.Errorf("%s: got %+v", path, r)
 			}
-			if n.metrics()[`fallback_decisions_total{zone="`+path[1:]+`"}`] != 1 {
+			if n.metric(`fallback_decisions_total{zone="`+path[1:]+`"}`) != 1 {
 				t.Errorf("%s was not decided by the fallback", path)
 			}
 		}
@@ -285,6 +282,9 @@ func TestAnIdleNodeLeavesItsStoreAlone(t *testing.T) {
 		relay := s.behindRelay(t)
 		n := startCaddy(t, zoneAt("api", "2/1h", s.block(patient)))
 		n.expect("/api", []int{200})
+		if relay.Requests() == 0 {
+			t.Fatal("the node has not used the relay")
+		}
 		// The node may still tidy up after its start.
 		n.await("six seconds without a word", func() bool {
 			before := relay.Requests()

@@ -181,7 +181,7 @@ func TestTheZoneThatOverloadsItsStoreGivesWay(t *testing.T) {
 	}
 	contains(t, n.awaitLog("store cannot keep up"), `"zone":"api"`)
 	contains(t, n.admin(http.MethodPost, "/sliding_ratelimit/zones/login/inspect", `{"ip": "127.0.0.1"}`).body, `"used":0,`)
-	if metrics := n.metrics(); metrics[`fallback_decisions_total{zone="api"}`] == 0 || metrics[`store_errors_total{zone="login"}`] > 0 || len(n.logged("store down")) > 0 {
-		t.Errorf("got %v and %q", metrics, n.logged("store down"))
+	if n.metric(`fallback_decisions_total{zone="api"}`) == 0 || n.metric(`store_errors_total{zone="login"}`) > 0 || len(n.logged("store down")) > 0 {
+		t.Errorf("got %v and %q", n.metrics(), n.logged("store down"))
 	}
 }

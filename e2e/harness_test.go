@@ -46,7 +46,7 @@ func TestMain(m *testing.M) {
 // loopback, so that a test can be any client.
 type node struct {
 	*testserver.Process
-	t            *testing.T
+	t            testing.TB
 	dir          string
 	port         int
 	url          string
@@ -55,7 +55,7 @@ type node struct {
 }
 
 // startCaddy serves a site with the given directives.
-func startCaddy(t *testing.T, directives string) *node {
+func startCaddy(t testing.TB, directives string) *node {
 	t.Helper()
 	n := &node{t: t, dir: testserver.Dir(t), port: testserver.Port(t), adminAddress: testserver.Address(testserver.Port(t))}
 	n.url = "http://" + testserver.Address(n.port)
@@ -64,12 +64,22 @@ func startCaddy(t *testing.T, directives string) *node {
 	n.Process = testserver.Run(n.t, func() *exec.Cmd { return n.command("run", "--config", "Caddyfile") }, testserver.Listening(testserver.Address(n.port)))
 	n.awaitLog("serving initial configuration")
 	n.t.Cleanup(func() {
-		n.client.CloseIdleConnections()
+		n.terminate()
+		// The log is read after the stop, which has races of its own.
 		if _, race, found := strings.Cut(n.Log(), "DATA RACE"); found {
 			n.t.Errorf("Caddy has a data race:%s", race[:min(len(race), 6000)])
 		}
 	})
 	return n
+}
+
+// terminate stops the node if it runs, and checks that it exits cleanly.
+func (n *node) terminate() {
+	n.t.Helper()
+	n.client.CloseIdleConnections()
+	if err := n.Terminate(); err != nil {
+		n.t.Errorf("Caddy did not stop cleanly: %v", err)
+	}
 }
 
 func (n *node) caddyfile(directives string) string {
@@ -113,6 +123,10 @@ func (n *node) cli(args ...string) (string, error) {
 	cmd := n.command(slices.Concat([]string{"sliding-ratelimit"}, args, []string{"--config", "Caddyfile"})...)
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	if err := cmd.Run(); err != nil {
+		// A crash or a data race has another status, and must not pass for a refusal.
+		if cmd.ProcessState.ExitCode() != 1 || strings.Contains(stderr.String(), "DATA RACE") {
+			n.t.Errorf("%v broke: %v\n%s", args, err, &stderr)
+		}
 		return stderr.String(), err
 	}
 	return stdout.String(), nil
@@ -138,7 +152,10 @@ func send(client *http.Client, method, url, body string, headers ...string) repl
 		return reply{body: err.Error()}
 	}
 	defer func() { _ = response.Body.Close() }()
-	text, _ := io.ReadAll(response.Body)
+	text, err := io.ReadAll(response.Body)
+	if err != nil {
+		return reply{body: err.Error()}
+	}
 	return reply{response.StatusCode, response.Header, string(text)}
 }
 
@@ -180,16 +197,47 @@ func (n *node) reload(directives string) {
 	n.await("the old admin endpoint to stop", func() bool { return len(n.logged("stopped previous server")) > stopped })
 }
 
-// metrics returns the module's series, without the prefix of their names.
+// scrape returns the text of the node's metrics.
+func (n *node) scrape() string {
+	n.t.Helper()
+	r := n.admin(http.MethodGet, "/metrics", "")
+	// An admin endpoint that a reload is replacing may drop a connection.
+	for tries := 1; r.status == 0 && tries < 3; tries++ {
+		time.Sleep(100 * time.Millisecond)
+		r = n.admin(http.MethodGet, "/metrics", "")
+	}
+	if r.status != http.StatusOK {
+		n.t.Fatalf("scraping: %d %s", r.status, r.body)
+	}
+	return r.body
+}
+
+// metrics returns the module's series, without the prefix of their names. Use
+// metric to read one, since the map gives 0 for a series that is missing.
 func (n *node) metrics() map[string]float64 {
+	n.t.Helper()
 	series := map[string]float64{}
-	for line := range strings.Lines(n.admin(http.MethodGet, "/metrics", "").body) {
+	for line := range strings.Lines(n.scrape()) {
 		if line, ours := strings.CutPrefix(line, "caddy_sliding_ratelimit_"); ours {
-			name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
-			series[name], _ = strconv.ParseFloat(value, 64)
+			name, text, _ := strings.Cut(strings.TrimSpace(line), " ")
+			value, err := strconv.ParseFloat(text, 64)
+			if err != nil {
+				n.t.Fatalf("%s: %v", name, err)
+			}
+			series[name] = value
 		}
 	}
 	return series
+}
+
+// metric returns the value of a series that must exist.
+func (n *node) metric(series string) float64 {
+	n.t.Helper()
+	value, found := n.metrics()[series]
+	if !found {
+		n.t.Fatalf("there is no series %s", series)
+	}
+	return value
 }
 
 // logged returns the log lines whose message contains the given text.
@@ -223,9 +271,19 @@ func (n *node) awaitLog(message string) string {
 // expectNoTrouble checks that the store decided every request, and was blamed for nothing.
 func (n *node) expectNoTrouble() {
 	n.t.Helper()
-	for series, value := range n.metrics() {
-		if value > 0 && (strings.HasPrefix(series, "fallback_decisions_total") || strings.HasPrefix(series, "store_errors_total")) {
-			n.t.Errorf("%s is %v", series, value)
+	metrics := n.metrics()
+	for _, name := range []string{"fallback_decisions_total", "store_errors_total"} {
+		found := false
+		for series, value := range metrics {
+			if strings.HasPrefix(series, name+"{") {
+				found = true
+				if value > 0 {
+					n.t.Errorf("%s is %v", series, value)
+				}
+			}
+		}
+		if !found {
+			n.t.Errorf("there is no series of %s", name)
 		}
 	}
 	if lines := n.logged("store "); len(lines) > 0 {
@@ -252,7 +310,7 @@ func inParallel(workers, requests int, request func(i int) reply) map[int]int {
 	return statuses
 }
 
-func contains(t *testing.T, text string, wanted ...string) {
+func contains(t testing.TB, text string, wanted ...string) {
 	t.Helper()
 	for _, want := range wanted {
 		if !strings.Contains(text, want) {

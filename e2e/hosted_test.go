@@ -39,7 +39,7 @@ func TestShardedIsExactBehindAProxyThatRoutesByTheFirstKey(t *testing.T) {
 	t.Parallel()
 	shards := []*testserver.Redis{testserver.StartRedis(t), testserver.StartRedis(t)}
 	startCaddy(t, eachOnError("redis "+testserver.StartShardingProxy(t, shards...)+" {\nsharded\n"+patient+"\n}")).expectExactInParallel()
-	keys := func(shard int) int { return len(shards[shard].Client.Keys(t.Context(), "srl:v1:deny:log:*").Val()) }
+	keys := func(shard int) int { return len(shards[shard].Keys("srl:v1:deny:log:*")) }
 	if keys(0) == 0 || keys(1) == 0 || keys(0)+keys(1) != 50 {
 		t.Errorf("the shards hold %d and %d of 50 keys", keys(0), keys(1))
 	}
@@ -64,7 +64,7 @@ func TestAMissingRightTakesDownTheZonesThatNeedItAndIsNamed(t *testing.T) {
 			expect := func(zones string, up float64, statuses ...int) {
 				t.Helper()
 				for zone := range strings.FieldsSeq(zones) {
-					n.await(fmt.Sprint("store_up of ", zone, " to be ", up), func() bool { return n.metrics()[`store_up{zone="`+zone+`"}`] == up })
+					n.await(fmt.Sprint("store_up of ", zone, " to be ", up), func() bool { return n.metric(`store_up{zone="`+zone+`"}`) == up })
 					n.expect("/"+zone, statuses)
 				}
 			}

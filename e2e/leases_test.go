@@ -4,16 +4,14 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
-	"syscall"
 	"testing"
 )
 
 // leased returns how many of a zone's requests were admitted from leases.
 func (f fleet) leased(zone string) (requests float64) {
 	for _, n := range f {
-		metrics := n.metrics()
 		for _, waited := range []bool{false, true} {
-			requests += metrics[fmt.Sprintf(`leased_decisions_total{waited="%t",zone=%q}`, waited, zone)]
+			requests += n.metric(fmt.Sprintf(`leased_decisions_total{waited="%t",zone=%q}`, waited, zone))
 		}
 	}
 	return requests
@@ -66,7 +64,7 @@ func TestACleanStopGivesLeasesBack(t *testing.T) {
 			sent += inParallel(4, 40, func(int) reply { return stopping.get("/api", "X-Key", "busy") })[200]
 			return fleet{stopping}.leased("api") > 0
 		})
-		stopping.Stop(syscall.SIGTERM)
+		stopping.terminate()
 		contains(t, other.admin(http.MethodPost, "/sliding_ratelimit/zones/api/inspect", `{"key": "busy"}`).body, fmt.Sprintf(`"used":%d,`, sent))
 	})
 }

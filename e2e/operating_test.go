@@ -71,7 +71,7 @@ func TestFloodsLogAHandfulOfLines(t *testing.T) {
 	})
 }
 
-func decode[T any](t *testing.T, text string) (value T) {
+func decode[T any](t testing.TB, text string) (value T) {
 	t.Helper()
 	if err := json.Unmarshal([]byte(text), &value); err != nil {
 		t.Fatalf("%v in %q", err, text)
@@ -116,7 +116,7 @@ func TestAnOperatorFindsAndFreesATokenThatNothingStores(t *testing.T) {
 		b.expect("/api", []int{429}, "X-Key", "other")
 
 		for _, n := range nodes {
-			if strings.Contains(stored+n.Log()+n.admin(http.MethodGet, "/metrics", "").body+n.mustCLI("top"), token) {
+			if strings.Contains(stored+n.Log()+n.scrape()+n.mustCLI("top"), token) {
 				t.Error("the token leaked")
 			}
 		}
@@ -244,7 +244,7 @@ func TestCurlGetsThroughOnItsFirstRetry(t *testing.T) {
 	n := startCaddy(t, zoneAt("log", "2/3s")+zoneAt("counter", "2/2s", "algorithm counter"))
 	for _, zone := range []string{"log", "counter"} {
 		// On a slow machine the window can pass before curl is first refused.
-		refused := func() float64 { return n.metrics()[`decisions_total{decision="refused",zone="`+zone+`"}`] }
+		refused := func() float64 { return n.metric(`decisions_total{decision="refused",zone="` + zone + `"}`) }
 		n.await("curl to be refused once", func() bool {
 			for n.get("/"+zone).status == http.StatusOK {
 			}

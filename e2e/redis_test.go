@@ -175,7 +175,7 @@ func TestValidateTouchesNoNetwork(t *testing.T) {
 	t.Parallel()
 	redis := testserver.StartRedis(t)
 	connections := func() string {
-		return regexp.MustCompile(`total_connections_received:\d+`).FindString(redis.Do("info", "stats"))
+		return regexp.MustCompile(`total_connections_received:(\d+)`).FindStringSubmatch(redis.Do("info", "stats"))[1]
 	}
 	before := connections()
 	n := &node{t: t, dir: t.TempDir(), port: 8080, adminAddress: "off"}

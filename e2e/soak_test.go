@@ -82,7 +82,10 @@ func (s soak) run(t *testing.T) {
 	}
 	wg.Wait()
 
-	leased := fleet(nodes).leased("api")
+	var leased float64
+	if s.lease {
+		leased = fleet(nodes).leased("api")
+	}
 	t.Logf("%d reloads, %v requests from leases; statuses (0 is a connection that a reload closed): %v", reloads.Load(), leased, statuses)
 	if reloads.Load() == 0 || statuses[http.StatusTooManyRequests] == 0 || statuses[http.StatusOK] <= s.keys*s.limit || s.lease && leased == 0 {
 		t.Error("the soak put too little pressure on the limit")

@@ -160,7 +160,7 @@ func TestARequestWhoseReplyIsLostIsChargedOnce(t *testing.T) {
 		// Redis runs the first message that names the key. PostgreSQL commits with the second.
 		relay.CutReplyTo("lossy:log:", strings.Count(s.block(), "postgres ")+1)
 		n.expect("/lossy", []int{200})
-		if relay.Armed() || n.metrics()[`fallback_decisions_total{zone="lossy"}`] != 1 {
+		if relay.Armed() || n.metric(`fallback_decisions_total{zone="lossy"}`) != 1 {
 			t.Fatal("no reply was lost")
 		}
 		if remaining := n.get("/lossy").header.Get("RateLimit-Remaining"); remaining != "6" {
@@ -178,7 +178,7 @@ func TestAFloodFromARefusedKeyBarelyReachesRedis(t *testing.T) {
 	before, began := redis.ScriptCalls(), time.Now()
 	got := inParallel(16, 10_000, func(int) reply { return n.get("/api") })
 	calls, seconds := redis.ScriptCalls()-before, int(time.Since(began).Seconds())+1
-	if got[http.StatusTooManyRequests] != 10_000 || calls > 5*seconds {
+	if got[http.StatusTooManyRequests] != 10_000 || before == 0 || calls > 5*seconds {
 		t.Errorf("got %v with %d calls in %d s", got, calls, seconds)
 	}
 }

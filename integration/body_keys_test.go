@@ -3,8 +3,6 @@ package integration
 import (
 	"io"
 	"net/http"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -33,8 +31,7 @@ func TestKeysFromTheBody(t *testing.T) {
 			f.posts("200", "/", "username=bob")
 			f.admin("login/reset", `{"key": " ADA "}`)
 			f.posts("200", "/", "username=ada")
-			log, _ := os.ReadFile(filepath.Join(f.Dir, "log"))
-			equal(f, "whether a body is in the log or the store", regexp.MustCompile(`(?i)hunter2|"ada|=\+?ada`).MatchString(string(log)+f.Dump()), false)
+			equal(f, "whether a body is in the log or the store", regexp.MustCompile(`(?i)hunter2|"ada|=\+?ada`).MatchString(f.LogText()+f.Dump()), false)
 		},
 		"a plan and a cost, behind a zone that waits": func(f *fixture) {
 			f.Load("route {\n" + zoneOf("first", "9/1m", "key {body.user.id}", "max_wait 1s") +

@@ -23,9 +23,18 @@ import (
 
 var fence = regexp.MustCompile("(?s)```(caddyfile|json)\n(.*?)```")
 
+// pages returns the README and the pages under docs.
+func pages(t *testing.T) []string {
+	found, err := filepath.Glob("../docs/*.md")
+	if len(found) == 0 {
+		t.Fatal("there are no pages: ", err)
+	}
+	return append(found, "../README.md")
+}
+
 // warningsOf returns what caddy validate would warn of, or fail with.
 func warningsOf(t *testing.T, text string) ([]string, error) {
-	f := &fixture{Fixture: &testcaddy.Fixture{T: t, Dir: t.TempDir()}}
+	f := &fixture{Fixture: &testcaddy.Fixture{TB: t, Dir: t.TempDir()}}
 	config, err := testcaddy.AsConfig(text)
 	if err == nil {
 		err = testcaddy.ValidateWithLog(t, config, caddy.BaseLog{
@@ -40,8 +49,8 @@ func warningsOf(t *testing.T, text string) ([]string, error) {
 }
 
 func TestEveryExampleLoadsWithNoWarning(t *testing.T) {
-	pages, _ := filepath.Glob("../docs/*.md")
-	for _, page := range append(pages, "../README.md") {
+	examples := 0
+	for _, page := range pages(t) {
 		for _, match := range fence.FindAllStringSubmatch(readFile(t, page), -1) {
 			example := strings.ReplaceAll(match[2], "/var/log/caddy", t.TempDir())
 			if match[1] == "caddyfile" {
@@ -49,6 +58,7 @@ func TestEveryExampleLoadsWithNoWarning(t *testing.T) {
 			} else if !strings.Contains(example, `"handler"`) {
 				continue // output, not config
 			}
+			examples++
 			if warnings, err := warningsOf(t, example); err != nil {
 				t.Errorf("%s: %v\n%s", page, err, example)
 			} else if warnings != nil {
@@ -56,6 +66,7 @@ func TestEveryExampleLoadsWithNoWarning(t *testing.T) {
 			}
 		}
 	}
+	equal(t, "whether any example was found", examples > 0, true)
 }
 
 func TestTheExampleCaddyfile(t *testing.T) {
@@ -144,9 +155,10 @@ var (
 )
 
 func TestEveryLinkLeadsSomewhere(t *testing.T) {
-	pages, _ := filepath.Glob("../docs/*.md")
-	for _, page := range append(pages, "../README.md") {
+	links := 0
+	for _, page := range pages(t) {
 		for _, match := range link.FindAllStringSubmatch(readFile(t, page), -1) {
+			links++
 			target, anchor := filepath.Join(filepath.Dir(page), cmp.Or(match[1], filepath.Base(page))), match[2]
 			isMeant := func(title []string) bool {
 				return strings.ReplaceAll(notInAnchor.ReplaceAllString(strings.ToLower(title[1]), ""), " ", "-") == anchor
@@ -156,6 +168,7 @@ func TestEveryLinkLeadsSomewhere(t *testing.T) {
 			}
 		}
 	}
+	equal(t, "whether any link was found", links > 0, true)
 }
 
 var recipes = map[string]func(f *fixture){

@@ -13,6 +13,7 @@ import (
 
 	_ "github.com/caddyslidingratelimit/caddy-sliding-ratelimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testcaddy"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
 func TestMain(m *testing.M) { testcaddy.Main(m) }
@@ -113,4 +114,22 @@ func readFile(t *testing.T, name string) string {
 		t.Fatal(err)
 	}
 	return string(content)
+}
+
+func TestTheFixtureReadsNothingMissingAsZero(t *testing.T) {
+	for want, read := range map[string]func(f *testcaddy.Fixture){
+		"no series of bans_totl":        func(f *testcaddy.Fixture) { f.Metric("bans_totl") },
+		"no series of bans_total":       func(f *testcaddy.Fixture) { f.Metric("bans_total", "another zone") },
+		"neither a counter nor a gauge": func(f *testcaddy.Fixture) { f.Metric("wait_duration_seconds") },
+		"no such file":                  func(f *testcaddy.Fixture) { f.Dir += "/elsewhere"; f.Logged("key banned") },
+	} {
+		got := testserver.Failures(t, func(t testing.TB) {
+			f := testcaddy.New(t)
+			f.Load(zoneOf("z", "1/1m", "max_wait 1s"))
+			read(f)
+		})
+		if !strings.Contains(got, want) {
+			t.Errorf("it failed with %q; want %q", got, want)
+		}
+	}
 }

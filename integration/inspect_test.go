@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -94,8 +92,8 @@ func (f *fixture) operate(route, fields string) string {
 
 // warnings returns the module's messages at that level, each after its zone.
 func (f *fixture) warnings() (messages []string) {
-	log, _ := os.ReadFile(filepath.Join(f.Dir, "log"))
-	for line := range strings.Lines(string(log)) {
+	f.Helper()
+	for line := range strings.Lines(f.LogText()) {
 		var entry struct{ Level, Logger, Msg, Zone string }
 		if json.Unmarshal([]byte(line), &entry) == nil && entry.Level == "warn" && strings.Contains(entry.Logger, "sliding_ratelimit") {
 			messages = append(messages, entry.Zone+": "+entry.Msg)

@@ -8,10 +8,14 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
-// leasedSome checks that leases have served requests, which in a memory zone they never do.
-func (f *fixture) leasedSome() {
+// leasedOver checks that leases have served more than so many requests. A memory
+// zone takes no leases, and has no such series.
+func (f *fixture) leasedOver(requests float64) {
 	f.Helper()
-	equal(f, "whether leases served", f.Metric("leased_decisions_total") > 0, f.Store != "")
+	leased, found := f.LookupMetric("leased_decisions_total")
+	if shared := f.Store != ""; found != shared || shared && leased <= requests {
+		f.Errorf("leases served %v requests (series found: %t); want over %v on a shared store, and no series in memory", leased, found, requests)
+	}
 }
 
 // answers returns all that a client sees of three bursts.
@@ -36,7 +40,7 @@ func TestLeases(t *testing.T) {
 			site := zoneOf("z", "1000/1h", algorithm, "lease")
 			f.Load(site)
 			f.Expect("200*900", "/").Has("RateLimit-Remaining", "100")
-			f.leasedSome()
+			f.leasedOver(0)
 			f.OnAnotherNode(site)
 			f.Expect("200*100 429", "/").Has("RateLimit-Remaining", "0")
 		},
@@ -54,7 +58,7 @@ func TestLeases(t *testing.T) {
 		"a reload gives back what is held, and a lower limit applies at once": func(f *fixture, algorithm string) {
 			f.Load(zoneOf("z", "1000/1h", algorithm, "lease"))
 			f.Expect("200*10", "/")
-			f.leasedSome()
+			f.leasedOver(0)
 			f.Load(zoneOf("z", "12/1h", algorithm, "lease"))
 			f.Expect("200*2 429", "/")
 		},
@@ -62,7 +66,7 @@ func TestLeases(t *testing.T) {
 			f.Load("route {\n" + zoneOf("outer", "100/1h", algorithm, "lease") + zoneOf("inner", "/narrow 2/1h") + "}")
 			f.Expect("200*20", "/")
 			f.Expect("200*2 429*300", "/narrow")
-			equal(f, "whether leases served the refused", f.Metric("leased_decisions_total") > 300, f.Store != "")
+			f.leasedOver(300)
 			f.Expect("200*78 429", "/")
 		},
 		"plans, costs and several windows": func(f *fixture, algorithm string) {
@@ -71,7 +75,7 @@ func TestLeases(t *testing.T) {
 			f.Expect("200*9", "/?cost=0").Has("RateLimit-Remaining", "100")
 			f.Expect("200*50 429", "/?cost=8&plan=pro")
 			f.Expect("429", "/")
-			f.leasedSome()
+			f.leasedOver(0)
 			f.At(2 * time.Minute)
 			f.Expect("200*400 429", "/?plan=pro")
 		},
@@ -79,7 +83,7 @@ func TestLeases(t *testing.T) {
 			f.Load(zoneOf("z", "100/1h", algorithm, "lease", "mode observe"))
 			f.Expect("200*130", "/")
 			equal(f, "would_refuse", f.Metric("decisions_total", "would_refuse"), 30)
-			f.leasedSome()
+			f.leasedOver(0)
 		},
 	}))
 }

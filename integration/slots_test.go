@@ -226,7 +226,10 @@ func endRequestsInEveryWay(f *fixture, setOutage func(down bool)) {
 		setOutage(false)
 
 		z := f.zone("api")
-		global, _ := z.Key.FromValues([]string{"global"})
+		global, err := z.Key.FromValues([]string{"global"})
+		if err != nil {
+			f.Fatal(err)
+		}
 		testserver.Eventually(f, fmt.Sprint("no slot to be held after round ", round), func() error {
 			d, err := z.Limiter.Inspect(global.Digest, z.Limits())
 			if err == nil && d.Status(1).Used+z.Limiter.Running()+int64(z.Limiter.Waiting()) > 0 {

@@ -3,6 +3,7 @@ package integration
 import (
 	"bufio"
 	"compress/gzip"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -95,8 +96,11 @@ func (f *fixture) spends(want int64, request func()) {
 	request()
 	z := f.zone("tokens")
 	testserver.Eventually(f, "the request to end", func() error { return map[bool]error{true: io.ErrNoProgress}[z.Limiter.Running() > 0] })
-	global, _ := z.Key.FromValues([]string{"global"})
-	d, _ := z.Limiter.Inspect(global.Digest, z.Limits())
+	global, mistake := z.Key.FromValues([]string{"global"})
+	d, err := z.Limiter.Inspect(global.Digest, z.Limits())
+	if err := errors.Join(mistake, err); err != nil {
+		f.Fatal(err)
+	}
 	equal(f, "the cost", d.Status(0).Used, want)
 }
 

@@ -106,7 +106,7 @@ func TestEachSiteIsJudgedByItsOwnRoutes(t *testing.T) {
 	f.warns()
 	f.LoadSites(snippet + f.Site("a.example", "import limit") + f.Site("b.example", "import limit\nrewrite * /index.php"))
 	f.warns("is rewritten to /index.php")
-	equal(t, "lines that name the site", strings.Count(readFile(t, filepath.Join(f.Dir, "log")), `"hosts":["b.example"]`), 1)
+	equal(t, "lines that name the site", strings.Count(f.LogText(), `"hosts":["b.example"]`), 1)
 }
 
 func TestASiteThatIsNotOnThisDiskIsJudgedByThePathsLooks(t *testing.T) {

@@ -39,7 +39,7 @@ func Main(m *testing.M) {
 
 // Fixture is Caddy with one listener.
 type Fixture struct {
-	*testing.T
+	testing.TB
 	Dir     string
 	Address string
 	Store   string        // the body of the global option
@@ -50,9 +50,9 @@ type Fixture struct {
 }
 
 // New returns a fixture that has no config yet, and stops Caddy when the test ends.
-func New(t *testing.T) *Fixture {
+func New(t testing.TB) *Fixture {
 	// Caddy may still be cleaning its storage when a short test ends, which would fail t.TempDir.
-	f := &Fixture{T: t, Dir: testserver.Dir(t), Address: testserver.Address(testserver.Port(t)), Dump: func() string { return "" }}
+	f := &Fixture{TB: t, Dir: testserver.Dir(t), Address: testserver.Address(testserver.Port(t)), Dump: func() string { return "" }}
 	f.Proxies = "trusted_proxies static 10.0.0.1/32"
 	f.At(0)
 	t.Cleanup(f.Stop)
@@ -68,7 +68,6 @@ func (f *Fixture) Stop() {
 		f.Error(err)
 	}
 }
-
 
 // EveryStore runs the cases against each store.
 func EveryStore(t *testing.T, cases map[string]func(f *Fixture)) {

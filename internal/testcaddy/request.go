@@ -31,14 +31,14 @@ func NewRequest(target string, headers ...string) *http.Request {
 // Answer is a recorded response.
 type Answer struct {
 	*httptest.ResponseRecorder
-	t *testing.T
+	t testing.TB
 }
 
 // Serve passes a request to the handlers, with no network.
 func (f *Fixture) Serve(r *http.Request) Answer {
 	recorder := httptest.NewRecorder()
 	f.Server.ServeHTTP(recorder, r)
-	return Answer{recorder, f.T}
+	return Answer{recorder, f.TB}
 }
 
 // Get serves the request that NewRequest makes.

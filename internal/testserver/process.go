@@ -173,11 +173,35 @@ func (p *Process) Stop(signal syscall.Signal) {
 	if p.running != nil {
 		p.signal(signal)
 		p.Thaw()
-		_ = p.running.Wait() // reports only the signal
-		p.running = nil
-		for _, hook := range p.afterStop {
-			hook()
-		}
+		_ = p.wait() // reports only the signal
+	}
+}
+
+// Terminate asks the process to stop, as a service manager would, and kills it after
+// 30 s. It returns an error unless the process exits with status 0, or had been stopped.
+func (p *Process) Terminate() error {
+	if p.running == nil {
+		return nil
+	}
+	p.mustOwn()
+	process := p.running.Process
+	_, _ = process.Signal(syscall.SIGTERM), process.Signal(syscall.SIGCONT) // wait tells if it had ended
+	defer time.AfterFunc(30*time.Second, func() { _ = process.Kill() }).Stop()
+	return p.wait()
+}
+
+func (p *Process) wait() error {
+	err := p.running.Wait()
+	p.running = nil
+	for _, hook := range p.afterStop {
+		hook()
+	}
+	return err
+}
+
+func (p *Process) mustOwn() {
+	if p.lent {
+		p.t.Fatal("other tests use this server; start one for this test")
 	}
 }
 
@@ -193,9 +217,7 @@ func (p *Process) PID() int { return p.running.Process.Pid }
 // signal reaches the children too, which PostgreSQL keeps out of its process
 // group. The parent is stopped meanwhile, so that it starts no more.
 func (p *Process) signal(signal syscall.Signal) {
-	if p.lent {
-		p.t.Fatal("other tests use this server; start one for this test")
-	}
+	p.mustOwn()
 	_ = p.running.Process.Signal(syscall.SIGSTOP)
 	children, _ := exec.Command("pgrep", "-P", strconv.Itoa(p.PID())).Output()
 	for field := range bytes.FieldsSeq(children) {
@@ -208,7 +230,10 @@ func (p *Process) signal(signal syscall.Signal) {
 
 // Log returns all that the process has printed.
 func (p *Process) Log() string {
-	log, _ := os.ReadFile(p.log)
+	log, err := os.ReadFile(p.log)
+	if err != nil {
+		p.t.Fatal(err)
+	}
 	return string(log)
 }
 
