@@ -4,12 +4,14 @@ package e2e
 import (
 	"bytes"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"slices"
 	"strconv"
@@ -25,6 +27,11 @@ import (
 var binary string
 
 func TestMain(m *testing.M) {
+	// Most of these tests wait for a timeout or a failover, so three fit on a core. The
+	// command line is parsed later, and wins.
+	if err := flag.Set("test.parallel", strconv.Itoa(3*runtime.GOMAXPROCS(0))); err != nil {
+		panic(err)
+	}
 	dir, err := os.MkdirTemp("", "srl")
 	if err != nil {
 		panic(err)
@@ -32,7 +39,7 @@ func TestMain(m *testing.M) {
 	defer func() { _ = os.RemoveAll(dir) }()
 	binary = filepath.Join(dir, "caddy")
 
-	args := []string{"build", "-ldflags=-w", "-o", binary}
+	args := []string{"build", "-ldflags=-s -w", "-o", binary}
 	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		args = append(args, "-race")
 	}

@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -18,7 +17,7 @@ import (
 const everyStore = "memory redis postgres"
 
 func TestMetricsCountOnAndStayBounded(t *testing.T) {
-	forStores(t, everyStore, func(t *testing.T, s *server) {
+	forStoresInTurn(t, everyStore, func(t *testing.T, s *server) {
 		site := zoneAt("api", "3/1h", s.block(patient))
 		n := startCaddy(t, site+zoneAt("old", "1/1h"))
 		n.expect("/api", []int{200, 200, 200, 429, 429})
@@ -36,7 +35,7 @@ func TestMetricsCountOnAndStayBounded(t *testing.T) {
 				t.Errorf("%s is %v; want %v", series, before[series], want)
 			}
 		}
-		inParallel(32, 10_000, func(i int) reply { return n.get("/api", "X-Key", strconv.Itoa(i)) })
+		fleet{n}.flood("/api", 32, 10_000, 1)
 		after := n.metrics()
 		if len(after) != len(before) || after[`decisions_total{decision="allowed",zone="api"}`] != 10_003 {
 			t.Errorf("the series went from %v to %v", before, after)
@@ -48,16 +47,16 @@ func TestMetricsCountOnAndStayBounded(t *testing.T) {
 }
 
 func TestFloodsLogAHandfulOfLines(t *testing.T) {
-	forStores(t, everyStore, func(t *testing.T, s *server) {
+	forStoresInTurn(t, everyStore, func(t *testing.T, s *server) {
 		site := zoneAt("one", "1/1h", s.block(patient)) + zoneAt("many", "0/1h", s.block(patient))
 		n := startCaddy(t, site)
-		inParallel(32, 10_001, func(int) reply { return n.get("/one") })
+		fleet{n}.flood("/one", 32, 1, 10_001)
 		if lines := n.logged("key refused"); len(lines) != 1 {
 			t.Errorf("one key logged %d lines", len(lines))
 		}
 
 		began := time.Now()
-		inParallel(32, 10_000, func(i int) reply { return n.get("/many", "X-Key", strconv.Itoa(i)) })
+		fleet{n}.flood("/many", 32, 10_000, 1)
 		allowed := 11 + int(time.Since(began).Seconds())
 		n.reload(site) // brings the totals out early
 		logged := len(n.logged("key refused")) - 1

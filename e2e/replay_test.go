@@ -26,11 +26,13 @@ const replayedSite = `
 // The access log goes where Caddy's other messages do, among them errors that
 // repeat their request.
 func TestReplayGivesTheRefusalsOfTheServer(t *testing.T) {
+	t.Parallel()
 	t.Run("json", func(t *testing.T) { testReplay(t, "log") })
 	t.Run("console", func(t *testing.T) { testReplay(t, "log {\nformat console {\nduration_format nanos\n}\n}") })
 }
 
 func testReplay(t *testing.T, logDirective string) {
+	t.Parallel()
 	n := startCaddy(t, logDirective+replayedSite)
 
 	// Each client is what the admin API is asked about it, and the headers it sends.
@@ -85,6 +87,7 @@ func testReplay(t *testing.T, logDirective string) {
 
 // The server trusts its sender, and its log is then made to read as if it had not.
 func TestReplayFindsTheClientThatCaddyFinds(t *testing.T) {
+	t.Parallel()
 	n := startCaddy(t, "log\nrespond ok")
 	forwarded := [][]string{
 		{"192.0.2.1"}, {"192.0.2.2, 10.0.0.1"}, {"unknown , 192.0.2.3"}, {"192.0.2.4:4711"}, {"unknown, 192.0.2.5:4711"},
@@ -109,6 +112,7 @@ func TestReplayFindsTheClientThatCaddyFinds(t *testing.T) {
 }
 
 func TestReplayKnowsTheFilesThatCaddyRolls(t *testing.T) {
+	t.Parallel()
 	n := startCaddy(t, "log {\noutput file access.log {\nroll_size 1MiB\n}\n}\nrespond ok")
 	const requests = 150
 	for range requests {

@@ -108,6 +108,15 @@ func forStores(t *testing.T, names string, test func(t *testing.T, s *server)) {
 	forServers(t, sharedServers, names, test)
 }
 
+// forStoresInTurn is for a test that keeps the cores busy. It runs beside tests that
+// wait, but on one store at a time, so that it does not starve them.
+func forStoresInTurn(t *testing.T, names string, test func(t *testing.T, s *server)) {
+	t.Parallel()
+	for name := range strings.FieldsSeq(names) {
+		t.Run(name, func(t *testing.T) { test(t, sharedServers[name](t)) })
+	}
+}
+
 func forOwnStores(t *testing.T, names string, test func(t *testing.T, s *server)) {
 	forServers(t, ownServers, names, test)
 }
@@ -128,7 +137,7 @@ func zoneAt(name, rates string, options ...string) string {
 }
 
 func TestThreeNodesAdmitExactlyTheLimit(t *testing.T) {
-	forStores(t, "redis cluster postgres", func(t *testing.T, s *server) {
+	forStoresInTurn(t, "redis cluster postgres", func(t *testing.T, s *server) {
 		// The counter's window is long, so that no bucket ends during the test.
 		site := zoneAt("log", "100/1m", s.block(patient)) + zoneAt("counter", "100/366d", "algorithm counter", s.block(patient))
 		nodes := []*node{startCaddy(t, site), startCaddy(t, site), startCaddy(t, site)}
@@ -173,10 +182,10 @@ func TestAFloodFromARefusedKeyBarelyReachesRedis(t *testing.T) {
 	t.Parallel()
 	redis := testserver.StartRedis(t)
 	n := startCaddy(t, zoneAt("api", "1/1h", redisServer(redis).block(patient)))
-	n.expect("/api", []int{200, 429})
+	n.expect("/api", []int{200, 429}, "X-Key", "0")
 
 	before, began := redis.ScriptCalls(), time.Now()
-	got := inParallel(16, 10_000, func(int) reply { return n.get("/api") })
+	got, _ := fleet{n}.flood("/api", 16, 1, 10_000)
 	calls, seconds := redis.ScriptCalls()-before, int(time.Since(began).Seconds())+1
 	if got[http.StatusTooManyRequests] != 10_000 || before == 0 || calls > 5*seconds {
 		t.Errorf("got %v with %d calls in %d s", got, calls, seconds)
