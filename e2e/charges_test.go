@@ -109,6 +109,36 @@ func TestOpenChargesAreKnownOnOtherNodes(t *testing.T) {
 	})
 }
 
+func TestChargesThatALaterZoneGivesBackBringNoBanOnAnotherNode(t *testing.T) {
+	forStores(t, "redis postgres", func(t *testing.T, s *server) {
+		auth := startUpstream(t)
+		site := "route {\n" + zoneAt("api", "2/1d", "ban 1h", s.block(patient)) +
+			"forward_auth " + strings.Fields(auth.proxy)[1] + " {\nuri /?{query}\n}\n" +
+			"sliding_ratelimit 0/1d {\nzone closed\nstatus 403\n" + s.block(patient) + "\n}\n}"
+		a, b := startCaddy(t, site), startCaddy(t, site)
+
+		for key, holders := range map[string]fleet{"both on the other node": {a, a}, "one on each node": {a, b}} {
+			finish := auth.hold(2, 2, func(i int) reply { return holders[i].get("/api?hold", "X-Key", key) })
+			if r := b.get("/api", "X-Key", key); r.status != 429 || r.header.Get("Retry-After") != "1" {
+				t.Errorf("%s: the third request got %d and Retry-After %s; want 429 and 1", key, r.status, r.header.Get("Retry-After"))
+			}
+			if got := finish(); !maps.Equal(got, map[int]int{403: 2}) {
+				t.Errorf("%s: the slow requests got %v", key, got)
+			}
+			for _, n := range []*node{a, b} {
+				n.expect("/api", []int{403}, "X-Key", key)
+			}
+			contains(t, b.admin(http.MethodPost, "/sliding_ratelimit/zones/api/inspect", fmt.Sprintf(`{"key": %q}`, key)).body, `"used":0,`, `"banned":false`)
+		}
+		for _, n := range []*node{a, b} {
+			if lines := n.logged("key banned"); len(lines) > 0 {
+				t.Error(lines[0])
+			}
+			n.expectNoTrouble()
+		}
+	})
+}
+
 // A Cluster runs nothing on two keys of a slot that is on the move.
 func TestAZoneThatSettlesStaysExactWhileItsSlotMoves(t *testing.T) {
 	t.Parallel()

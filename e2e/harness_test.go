@@ -3,6 +3,7 @@ package e2e
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"flag"
 	"fmt"
@@ -64,10 +65,16 @@ type node struct {
 // startCaddy serves a site with the given directives.
 func startCaddy(t testing.TB, directives string) *node {
 	t.Helper()
+	return startCaddyWith(t, func(n *node) string { return n.caddyfile(directives) })
+}
+
+// startCaddyWith takes the whole Caddyfile, which depends on the node's ports.
+func startCaddyWith(t testing.TB, caddyfile func(n *node) string) *node {
+	t.Helper()
 	n := &node{t: t, dir: testserver.Dir(t), port: testserver.Port(t), adminAddress: testserver.Address(testserver.Port(t))}
 	n.url = "http://" + testserver.Address(n.port)
 	n.client = &http.Client{Timeout: time.Minute, Transport: &http.Transport{MaxIdleConnsPerHost: 100}}
-	n.write("Caddyfile", n.caddyfile(directives))
+	n.write("Caddyfile", caddyfile(n))
 	n.Process = testserver.Run(n.t, func() *exec.Cmd { return n.command("run", "--config", "Caddyfile") }, testserver.Listening(testserver.Address(n.port)))
 	n.awaitLog("serving initial configuration")
 	n.t.Cleanup(func() {
@@ -154,6 +161,7 @@ func send(client *http.Client, method, url, body string, headers ...string) repl
 	for pair := range slices.Chunk(headers, 2) {
 		request.Header.Add(pair[0], pair[1])
 	}
+	request.Host = cmp.Or(request.Header.Get("Host"), request.Host)
 	response, err := client.Do(request)
 	if err != nil {
 		return reply{body: err.Error()}
@@ -190,18 +198,27 @@ func (n *node) admin(method, path, body string, headers ...string) reply {
 	return send(adminClient, method, "http://"+n.adminAddress+path, body, headers...)
 }
 
-func (n *node) tryReload(directives string) reply {
-	return n.admin(http.MethodPost, "/load", n.caddyfile(directives), "Content-Type", "text/caddyfile", "Cache-Control", "must-revalidate")
+func (n *node) tryLoad(caddyfile string) reply {
+	return n.admin(http.MethodPost, "/load", caddyfile, "Content-Type", "text/caddyfile", "Cache-Control", "must-revalidate")
 }
 
 func (n *node) reload(directives string) {
 	n.t.Helper()
-	stopped := len(n.logged("stopped previous server"))
-	if r := n.tryReload(directives); r.status != http.StatusOK {
+	n.load(n.caddyfile(directives))
+}
+
+func (n *node) load(caddyfile string) {
+	n.t.Helper()
+	// After a load of over ten seconds, Caddy says that it has given up on the old endpoint.
+	stops := func() int {
+		return len(n.logged("stopped previous server")) + len(n.logged("stopping current admin endpoint"))
+	}
+	before := stops()
+	if r := n.tryLoad(caddyfile); r.status != http.StatusOK {
 		n.t.Fatalf("reloading: %d %s", r.status, r.body)
 	}
 	n.client.CloseIdleConnections()
-	n.await("the old admin endpoint to stop", func() bool { return len(n.logged("stopped previous server")) > stopped })
+	n.await("the old admin endpoint to stop", func() bool { return stops() > before })
 }
 
 // scrape returns the text of the node's metrics.

@@ -58,7 +58,8 @@ func (s soak) run(t *testing.T) {
 	var reloads atomic.Int64
 	repeat(50*time.Millisecond, func() {
 		// A changed timeout makes new connections, and an unchanged one keeps them.
-		if nodes[rand.IntN(3)].tryReload(s.site(redis, fmt.Sprintf("timeout %dms", 250+rand.IntN(2)))).status == http.StatusOK {
+		n := nodes[rand.IntN(3)]
+		if n.tryLoad(n.caddyfile(s.site(redis, fmt.Sprintf("timeout %dms", 250+rand.IntN(2))))).status == http.StatusOK {
 			reloads.Add(1)
 		}
 	})

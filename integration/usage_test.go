@@ -1,7 +1,11 @@
 package integration
 
 import (
+	"fmt"
 	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -47,4 +51,37 @@ func TestTheUsageHandler(t *testing.T) {
 	f.Load(site(zoneOf("api", "1/1m", "key {header.X-Org}", "on_missing_key reject", "redis "+testserver.Address(testserver.Port(t))) + other))
 	f.Expect("400", "/usage").Has("Cache-Control", "no-store")
 	equal(t, "without the store", f.Get("/usage", "X-Org", "acme").Has("Retry-After", "1").Code, http.StatusServiceUnavailable)
+}
+
+// Equal reads of a key reach Redis as one, unless each also counts the key's slots. So it
+// takes a zone with a concurrent rate for such a flood to fill the way to the store.
+func TestARefusedKeyThatFloodsTheUsageHandlerMakesNoOtherKeyFallBack(t *testing.T) {
+	const (
+		callsASecond, bytesACall = 4000, 40
+		flood, others            = 3 * callsASecond, 50
+	)
+	relay := testserver.StartRelay(t, testserver.SharedRedis(t).KeepingKeys())
+	f := newFixture(t)
+	f.Store = fmt.Sprintf("redis %s {\nprefix %s\ntimeout 1s\n}", relay.Address, testserver.Namespace())
+	f.Load("route {\nsliding_ratelimit_usage /usage api\n" + zoneOf("api", "1/1h 9/concurrent") + "}")
+	f.Expect("200 429", "/")
+	relay.Throttle(callsASecond * bytesACall)
+
+	var requests sync.WaitGroup
+	var admitted atomic.Int64
+	for i := range others {
+		for range flood / others {
+			requests.Go(func() { f.Get("/usage") })
+		}
+		requests.Go(func() {
+			if f.Get("/", "from", fmt.Sprint("203.0.113.", i)).Code == http.StatusOK {
+				admitted.Add(1)
+			}
+		})
+	}
+	requests.Wait()
+	equal(t, "other keys that were admitted", admitted.Load(), others)
+	equal(t, "decisions without the store", f.Metric("fallback_decisions_total"), 0)
+	usage := f.Expect("200", "/usage").Body.String()
+	equal(t, "whether "+usage+" has the refused key's numbers", strings.Contains(usage, `"window":"1h","used":1,"remaining":0,`), true)
 }

@@ -21,6 +21,12 @@ type Relay struct {
 
 	trigger atomic.Pointer[[]byte]
 	toGo    atomic.Int64
+
+	work struct {
+		sync.Mutex
+		text []byte
+		each time.Duration
+	}
 }
 
 // StartRelay forwards connections to target.
@@ -62,6 +68,22 @@ func (r *Relay) SetRoundTrip(d time.Duration) { r.oneWay.Store(int64(d / 2)) }
 // Throttle lets each connection send the server only so many bytes a second.
 func (r *Relay) Throttle(bytesASecond int64) { r.perByte.Store(int64(time.Second) / bytesASecond) }
 
+// SlowDown makes the server seem to spend so long on each request that contains text,
+// one at a time over all connections.
+func (r *Relay) SlowDown(text string, each time.Duration) {
+	r.work.Lock()
+	defer r.work.Unlock()
+	r.work.text, r.work.each = []byte(text), each
+}
+
+func (r *Relay) awaitWork(data []byte) {
+	r.work.Lock()
+	defer r.work.Unlock()
+	if r.work.each > 0 {
+		time.Sleep(time.Duration(bytes.Count(data, r.work.text)) * r.work.each)
+	}
+}
+
 // Connections returns how many connections the relay has accepted.
 func (r *Relay) Connections() int64 { return r.connections.Load() }
 
@@ -95,6 +117,7 @@ func (r *Relay) serve(client net.Conn) {
 		if trigger := r.trigger.Load(); trigger != nil && bytes.Contains(data, *trigger) && r.toGo.Add(-1) == 0 {
 			cut.Store(true)
 		}
+		r.awaitWork(data)
 		time.Sleep(time.Duration(r.perByte.Load() * int64(len(data))))
 		return true
 	})
