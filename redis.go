@@ -169,9 +169,6 @@ func addRedisAddress(c *setting.Checker, o *redis.Options, written, address stri
 	}
 }
 
-// testPrelude keeps Redis from expiring keys by any clock but a test's.
-var testPrelude string
-
 // quietRedis keeps an outage to the one line that names its cause.
 var quietRedis = sync.OnceFunc(func() {
 	redis.LogTo(func(message string) { caddy.Log().Named("go-redis").Debug(message) })
@@ -190,7 +187,7 @@ func (r *Redis) prepare(h *setting.Host) (description string, open func() *share
 		o.Clock = func() int64 { return time.Now().UnixMilli() }
 	}
 	if clock.Injected != nil {
-		o.Clock, o.Prelude = clock.Injected, testPrelude
+		o.Clock = clock.Injected
 	}
 	return o.String(), func() *shared.Store {
 		quietRedis()

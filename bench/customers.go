@@ -31,7 +31,7 @@ func customersSuite(s *session) {
 
 // fillOverrides gives a zone the most bans and grants, none of them for a key of the load.
 func fillOverrides(zone string, post func(path, body string)) {
-	for i := range override.Most / 2 {
+	for i := range override.Max / 2 {
 		post(admin.ZonesPath+"/"+zone+"/ban", fmt.Sprintf(`{"key": "banned-%d", "for": "1d", "reason": "ticket %[1]d"}`, i))
 		post(admin.ZonesPath+"/"+zone+"/grant", fmt.Sprintf(`{"key": "granted-%d", "for": "1d", "rates": ["%[1]d/1m"]}`, i))
 	}

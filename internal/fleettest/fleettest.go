@@ -30,7 +30,8 @@ type Store struct {
 	errs  chan error
 }
 
-// Start returns the store named memory, redis or postgres. It is called outside the bubble.
+// Start returns the store named memory, redis or postgres. It is called outside the bubble,
+// in a package whose TestMain calls testserver.Main.
 func Start(t *testing.T, name string) *Store {
 	s := &Store{calls: make(chan func() error), errs: make(chan error)}
 	switch name {
@@ -38,10 +39,10 @@ func Start(t *testing.T, name string) *Store {
 		s.real = &memory.Store{Table: memory.NewTable(s.clock.Load), MaxBytes: 1 << 30}
 		return s
 	case "redis":
-		s.real = redis.New(redis.Options{Addresses: []string{testserver.StartRedis(t).KeepingKeys()}, Prefix: "srl", Timeout: time.Minute, Clock: s.clock.Load})
+		s.real = redis.New(redis.Options{Addresses: []string{testserver.SharedRedis(t).KeepingKeys()}, Prefix: testserver.Namespace(), Timeout: time.Minute, Clock: s.clock.Load})
 	case "postgres":
-		pool, _ := postgres.ParseURL(testserver.StartPostgres(t).URL)
-		s.real = postgres.New(postgres.Options{Pool: pool, Table: []string{"fleet"}, Timeout: time.Minute, Clock: s.clock.Load, Grace: 24 * time.Hour})
+		pool, _ := postgres.ParseURL(Postgres(t).URL)
+		s.real = postgres.New(postgres.Options{Pool: pool, Table: []string{testserver.Namespace()}, Timeout: time.Minute, Clock: s.clock.Load})
 	}
 	t.Cleanup(s.real.(*shared.Store).Close)
 	t.Cleanup(func() { close(s.calls) })
@@ -51,6 +52,15 @@ func Start(t *testing.T, name string) *Store {
 		}
 	}()
 	return s
+}
+
+var keepRows sync.Once
+
+// Postgres returns the package's server, which sweeps no rows, since each test's clock starts anew.
+func Postgres(t *testing.T) *testserver.Postgres {
+	server := testserver.SharedPostgres(t)
+	keepRows.Do(func() { server.Query(testserver.KeepRows) })
+	return server
 }
 
 // Do implements store.Store.

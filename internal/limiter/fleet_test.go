@@ -12,9 +12,12 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
 var bothAlgorithms = []algorithms.Algorithm{algorithms.Log, algorithms.Counter}
+
+func TestMain(m *testing.M) { testserver.Main(m) }
 
 // member is a node whose way to the store a test controls.
 type member struct {

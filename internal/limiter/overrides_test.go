@@ -10,6 +10,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
@@ -41,15 +42,16 @@ func inOffices(t *testing.T, stories map[string]func(o *office)) {
 			})
 		}
 	}
+	namespace := testserver.Namespace()
 	t.Run("redis", func(t *testing.T) {
-		tell(t, testserver.StartRedis(t).KeepingKeys(), func(address string, clock func() int64) *shared.Store {
-			return redis.New(redis.Options{Addresses: []string{address}, Prefix: "srl", Timeout: time.Minute, Clock: clock})
+		tell(t, testserver.SharedRedis(t).KeepingKeys(), func(address string, clock func() int64) *shared.Store {
+			return redis.New(redis.Options{Addresses: []string{address}, Prefix: namespace, Timeout: time.Minute, Clock: clock})
 		})
 	})
 	t.Run("postgres", func(t *testing.T) {
-		tell(t, testserver.StartPostgres(t).Address, func(address string, clock func() int64) *shared.Store {
+		tell(t, fleettest.Postgres(t).Address, func(address string, clock func() int64) *shared.Store {
 			pool, _ := postgres.ParseURL(testserver.PostgresURL("postgres", address))
-			return postgres.New(postgres.Options{Pool: pool, Table: []string{"office"}, Timeout: time.Minute, Clock: clock, Grace: 1000 * time.Hour})
+			return postgres.New(postgres.Options{Pool: pool, Table: []string{namespace}, Timeout: time.Minute, Clock: clock})
 		})
 	})
 }
@@ -78,6 +80,7 @@ func (o *office) hasUsed(n *node, want int64) {
 }
 
 func TestOverridesAcrossNodes(t *testing.T) {
+	t.Parallel()
 	inOffices(t, map[string]func(o *office){
 		"a ban holds within a second, costs nothing, and is lifted as soon": func(o *office) {
 			a, b := o.join(Policy{}), o.join(Policy{})

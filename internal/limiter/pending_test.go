@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -34,34 +35,23 @@ type story struct {
 
 // inEveryStore tells each story with both algorithms.
 func inEveryStore(t *testing.T, stories map[string]story) {
-	for name, start := range map[string]func(t *testing.T) (open func(clock func() int64) *shared.Store){
-		"memory": func(*testing.T) func(func() int64) *shared.Store {
-			return func(func() int64) *shared.Store { return nil }
+	for name, open := range map[string]func(t *testing.T, namespace string, clock func() int64) *shared.Store{
+		"memory": func(*testing.T, string, func() int64) *shared.Store { return nil },
+		"redis": func(t *testing.T, namespace string, clock func() int64) *shared.Store {
+			return redis.New(redis.Options{Addresses: []string{testserver.SharedRedis(t).KeepingKeys()}, Prefix: namespace, Timeout: time.Minute, Clock: clock})
 		},
-		"redis": func(t *testing.T) func(func() int64) *shared.Store {
-			server := testserver.StartRedis(t)
-			return func(clock func() int64) *shared.Store {
-				return redis.New(redis.Options{Addresses: []string{server.KeepingKeys()}, Prefix: "srl", Timeout: time.Minute, Clock: clock})
-			}
-		},
-		"postgres": func(t *testing.T) func(func() int64) *shared.Store {
-			server := testserver.StartPostgres(t)
-			var opened int
-			return func(clock func() int64) *shared.Store {
-				pool, _ := postgres.ParseURL(server.URL)
-				opened++
-				table := fmt.Sprint("pair", (opened+1)/2) // or one story's clock would expire another's rows
-				return postgres.New(postgres.Options{Pool: pool, Table: []string{table}, Timeout: time.Minute, Clock: clock})
-			}
+		"postgres": func(t *testing.T, namespace string, clock func() int64) *shared.Store {
+			pool, _ := postgres.ParseURL(fleettest.Postgres(t).URL)
+			return postgres.New(postgres.Options{Pool: pool, Table: []string{namespace}, Timeout: time.Minute, Clock: clock})
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			open, zones := start(t), 0
+			namespace, zones := testserver.Namespace(), 0
 			for title, s := range stories {
 				for _, algorithm := range []algorithms.Algorithm{algorithms.Log, algorithms.Counter} {
 					t.Run(title+"/"+algorithm.String(), func(t *testing.T) {
 						p := pair{T: t, clock: newClock(), shared: name != "memory"}
-						p.a, p.b = nodeOn(t, s.Policy, p.clock.Load, open(p.clock.Load)), nodeOn(t, s.Policy, p.clock.Load, open(p.clock.Load))
+						p.a, p.b = nodeOn(t, s.Policy, p.clock.Load, open(t, namespace, p.clock.Load)), nodeOn(t, s.Policy, p.clock.Load, open(t, namespace, p.clock.Load))
 						if !p.shared {
 							p.b.Limiter = New(p.a.Policy, p.a.state, nil, nil, nil)
 						}

@@ -83,7 +83,7 @@ func (t *Table) tryChange(key store.Key, address netip.Prefix, edit func(*InForc
 		after.Address = address
 	}
 	snap.set(key, after)
-	if count, _ := tally(now, snap.pages[:]...); count > Most && after.count() > before.count() {
+	if count, _ := tally(now, snap.pages[:]...); count > Max && after.count() > before.count() {
 		return false, ErrFull
 	}
 

@@ -18,10 +18,10 @@ import (
 )
 
 // Most is how many bans and grants a zone may have together.
-const Most = 10_000
+const Max = 10_000
 
-// ErrFull is the error of a ban or a grant beyond Most.
-var ErrFull = fmt.Errorf("the zone has %d bans and grants, which is the most; revoke or reset some", Most)
+// ErrFull is the error of a ban or a grant beyond Max.
+var ErrFull = fmt.Errorf("the zone has %d bans and grants, which is the most; revoke or reset some", Max)
 
 // Override is what operators have done to one key. Its JSON is a stored format, and it never changes.
 type Override struct {

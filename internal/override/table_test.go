@@ -229,17 +229,17 @@ func sectionOf(text string) *io.SectionReader {
 
 func TestAZoneHoldsTenThousand(t *testing.T) {
 	now, all := int64(epoch), page{}
-	for i := range Most / 2 {
+	for i := range Max / 2 {
 		all[numbered(i)] = Override{Ban: &Term{Ends: epoch + 1 + int64(i)}, Grant: &Grant{Term: Term{Ends: epoch + hour}}}
 	}
 	b := New(func() int64 { return now })
 	must(t, b.Load(sectionOf(document{Version: formatVersion, Keys: all}.text())))
-	if err := b.Ban(numbered(Most), noAddress, hour, ""); !errors.Is(err, ErrFull) {
+	if err := b.Ban(numbered(Max), noAddress, hour, ""); !errors.Is(err, ErrFull) {
 		t.Errorf("one more gives %v", err)
 	}
 	must(t, b.Ban(numbered(7), noAddress, hour, "it replaces one"))
 	now++
-	must(t, b.Ban(numbered(Most), noAddress, hour, "one has ended"))
+	must(t, b.Ban(numbered(Max), noAddress, hour, "one has ended"))
 }
 
 func TestZonesWithoutOverridesShareOneSnapshot(t *testing.T) {

@@ -130,15 +130,15 @@ func (w *StoreWatcher) Up(shard string, after time.Duration) {
 	w.out.announce(zap.InfoLevel, "store up", "store_up", w.store, shardField(shard), zap.Float64("downtime", after.Round(time.Millisecond).Seconds()))
 }
 
-// Hiccup implements shared.Watcher.
-func (w *StoreWatcher) Hiccup(cause error) {
+// CallFailed implements shared.Watcher.
+func (w *StoreWatcher) CallFailed(cause error) {
 	if w.failures.allow() {
 		w.out.Logger.Warn("store call failed", w.store, zap.String("error", cause.Error()))
 	}
 }
 
-// GaveWay implements shared.Watcher.
-func (w *StoreWatcher) GaveWay(zone string) {
+// Overloaded implements shared.Watcher.
+func (w *StoreWatcher) Overloaded(zone string) {
 	if w.backlogs.allow() {
 		w.out.Logger.Warn("store cannot keep up", w.store, zap.String("zone", zone))
 	}

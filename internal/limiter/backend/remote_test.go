@@ -11,7 +11,10 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
+
+func TestMain(m *testing.M) { testserver.Main(m) }
 
 // node is a Remote whose key has 2 a minute, on a store 30 ms away.
 type node struct {

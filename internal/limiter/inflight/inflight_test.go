@@ -9,7 +9,10 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/fleettest"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
+
+func TestMain(m *testing.M) { testserver.Main(m) }
 
 type sharedLink struct{ *fleettest.Link }
 

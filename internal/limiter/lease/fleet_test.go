@@ -12,6 +12,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
 const hour = fleettest.Hour
@@ -20,6 +21,8 @@ var (
 	bothAlgorithms = []algorithms.Algorithm{algorithms.Log, algorithms.Counter}
 	per            = fleettest.Per
 )
+
+func TestMain(m *testing.M) { testserver.Main(m) }
 
 // member is a node that takes leases, with on_error deny.
 type member struct {

@@ -70,7 +70,7 @@ func TestConformance(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartPostgres(t)
 	server.Query("ALTER DATABASE postgres SET default_transaction_isolation = 'serializable'")
-	server.Query(storetest.KeepRows)
+	server.Query(testserver.KeepRows)
 	t.Run("direct", func(t *testing.T) { conform(t, server, server.URL, "direct") })
 	t.Run("through PgBouncer", func(t *testing.T) {
 		conform(t, server, testserver.PostgresURL("postgres", testserver.StartPgBouncer(t, server))+"&default_query_exec_mode=exec", "pooled")
@@ -81,7 +81,7 @@ func TestKeepRowsOutlastsASweep(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartPostgres(t)
 	expectUsed(t, connect(t, options(t, server.URL, "swept")), 1, 1)
-	server.Query(storetest.KeepRows)
+	server.Query(testserver.KeepRows)
 	expectUsed(t, connect(t, options(t, server.URL, "kept")), 1, 1)
 	for table, want := range map[string]string{"swept": "0", "kept": "1"} {
 		o := options(t, server.URL, table)

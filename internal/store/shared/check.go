@@ -100,13 +100,13 @@ func (s *Store) reportTransient(group []failure) {
 	var transient error
 	for _, f := range group {
 		if errors.Is(f.cause, ErrBusy) {
-			s.subscribers.notify(func(w Watcher) { w.GaveWay(f.zone.Zone) })
+			s.subscribers.notify(func(w Watcher) { w.Overloaded(f.zone.Zone) })
 		} else {
 			transient = cmp.Or(transient, f.cause)
 		}
 	}
 	if transient != nil {
-		s.subscribers.notify(func(w Watcher) { w.Hiccup(transient) })
+		s.subscribers.notify(func(w Watcher) { w.CallFailed(transient) })
 	}
 }
 

@@ -62,8 +62,8 @@ type watcher struct{ *breaker }
 
 func (w watcher) Down(_ string, zones []string, _ error) { w.hear(fmt.Sprint("down ", zones)) }
 func (w watcher) Up(_ string, after time.Duration)       { w.hear(fmt.Sprint("up after ", after)) }
-func (w watcher) Hiccup(error)                           { w.hear("hiccup") }
-func (w watcher) GaveWay(zone string)                    { w.hear(zone + " gave way") }
+func (w watcher) CallFailed(error)                       { w.hear("hiccup") }
+func (w watcher) Overloaded(zone string)                 { w.hear(zone + " gave way") }
 func (watcher) Advice(string)                            {}
 
 func (b *breaker) hear(news string) {

@@ -15,11 +15,11 @@ type Watcher interface {
 	// Up reports that a shard decides every zone again.
 	Up(shard string, after time.Duration)
 
-	// Hiccup reports a call that failed although the store works.
-	Hiccup(cause error)
+	// CallFailed reports a call that failed although the store works.
+	CallFailed(cause error)
 
-	// GaveWay reports a zone that asked more than the store could answer in time.
-	GaveWay(zone string)
+	// Overloaded reports a zone that asked more than the store could answer in time.
+	Overloaded(zone string)
 
 	// Advice reports a setting of the store that endangers the counts.
 	Advice(message string)

@@ -1,4 +1,4 @@
-package storetest
+package testserver
 
 // KeepRows is SQL for a PostgreSQL superuser. In every table that the database gets
 // afterwards, rows expire 200 years late. The store's sweeps then delete nothing under a
