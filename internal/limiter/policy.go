@@ -73,7 +73,7 @@ type Request struct {
 	Observing bool
 
 	// Refundable is whether a later zone may refuse some of this zone's requests, which then
-	// get their charges back. Last is whether none is expected to meet this request.
+	// get their charges back. Last is whether no later zone is expected to see this request.
 	Refundable, Last bool
 
 	// NoSlot requests take none, as when they hold one of the zone's already.

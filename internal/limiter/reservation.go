@@ -26,7 +26,7 @@ type Reservation struct {
 	// Cost is what the request was taken with, and Paid what it had been charged before that.
 	Cost, Paid int64
 
-	// The charge is in a lease's block, or else in a backend.
+	// The charge is in backend, as part of a block if a lease has paid.
 	charged int64
 	block   *lease.Block
 	backend backend.Backend
@@ -39,12 +39,12 @@ type Reservation struct {
 	record, mirror *inflight.Record
 }
 
-// reserve takes over what a request has got that passes.
+// reserve takes over the charge and the slot of a request that passes.
 func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block) *Reservation {
 	res := &Reservation{limiter: l, key: r.Key, limits: r.Limits, address: r.Address, Cost: r.Cost, Paid: r.Paid, settled: len(r.Limits.Windows) == 0}
 	switch {
 	case block != nil:
-		res.block, res.charged = block, c.Op.Amount
+		res.backend, res.block, res.charged = l.remote, block, c.Op.Amount
 	case c.RanOn == nil:
 		// It passes uncounted while the store fails, but may still be running when the store is back.
 		if !r.takesSlot() {
@@ -163,7 +163,11 @@ func (r *Reservation) settle(cost int64, matched bool) (d decision.Decision, kno
 func (r *Reservation) correct(cost int64, mayBan bool) (d decision.Decision, known bool) {
 	defer r.limiter.Reconsider(r.key) // last, so that waiters find the refund and any ban
 	if r.block != nil {
-		return r.block.Refund(r.charged - cost)
+		d, known, receipt := r.block.Refund(r.charged - cost)
+		if receipt == nil {
+			return d, known
+		}
+		r.receipt = *receipt
 	}
 	c := backend.NewCall(store.Op{Kind: store.Settle, Key: r.key, Limits: r.limits, Cost: 1, Amount: cost - r.charged})
 	defer c.Free()

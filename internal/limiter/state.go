@@ -1,8 +1,6 @@
 package limiter
 
 import (
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -49,31 +47,22 @@ func (s *State) Sweep() {
 
 // Sweeper sweeps any number of states with one goroutine, which takes about 1% of a core at most.
 type Sweeper struct {
-	mu     sync.Mutex
-	states map[*State]struct{}
+	states sync.Map // has each *State as a key
 	stop   chan struct{}
 }
 
 // NewSweeper returns one that runs until it is closed.
 func NewSweeper() *Sweeper {
-	s := &Sweeper{states: map[*State]struct{}{}, stop: make(chan struct{})}
+	s := &Sweeper{stop: make(chan struct{})}
 	go s.run()
 	return s
 }
 
 // Add has a state swept until it is removed.
-func (s *Sweeper) Add(state *State) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.states[state] = struct{}{}
-}
+func (s *Sweeper) Add(state *State) { s.states.Store(state, nil) }
 
 // Remove ends that. Requests that are still running may go on using the state.
-func (s *Sweeper) Remove(state *State) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.states, state)
-}
+func (s *Sweeper) Remove(state *State) { s.states.Delete(state) }
 
 // Close ends the goroutine.
 func (s *Sweeper) Close() { close(s.stop) }
@@ -86,11 +75,8 @@ func (s *Sweeper) run() {
 		case <-time.After(pause):
 		}
 		began := time.Now()
-		s.mu.Lock()
-		states := slices.Collect(maps.Keys(s.states))
-		s.mu.Unlock()
-		for _, state := range states {
-			state.Sweep()
+		for state := range s.states.Range {
+			state.(*State).Sweep()
 		}
 		pause = min(time.Second+100*time.Since(began), time.Minute)
 	}

@@ -57,7 +57,7 @@ func NewHistory(zone string) *History {
 	h.leasedAfterWait = h.counter("leased_decisions_total", leasedHelp, "waited", "true")
 	h.latency = h.histogram("store_duration_seconds", "Time spent waiting for the shared store.",
 		.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1)
-	h.waits = h.histogram("wait_duration_seconds", "Time spent in line, by the requests that waited.",
+	h.waits = h.histogram("wait_duration_seconds", "Time spent in a queue, by the requests that waited.",
 		.01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 	return h
 }
@@ -110,7 +110,7 @@ var (
 	keysDesc      = describe("keys", "Keys in this node's memory.")
 	bytesDesc     = describe("bytes", "Bytes that those keys hold.")
 	evictionsDesc = describe("evictions_total", "Keys forgotten early to stay under max_size.")
-	waitingDesc   = describe("waiting_requests", "Requests that wait in line on this node.")
+	waitingDesc   = describe("waiting_requests", "Requests that wait in a queue on this node.")
 	runningDesc   = describe("running_requests", "Requests that hold a slot on this node.")
 )
 

@@ -3,8 +3,9 @@ package backend
 import (
 	"cmp"
 	"encoding/binary"
+	"math"
+	"slices"
 	"sync/atomic"
-	"unsafe"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
@@ -27,6 +28,7 @@ type Cache struct {
 
 	// versions count this node's changes to keys, which share the counters.
 	versions [1024]atomic.Uint32
+	resets   atomic.Uint32
 }
 
 // NewCache returns an empty cache. Its owner calls Sweep to free what has ended.
@@ -36,8 +38,8 @@ func NewCache(budget *keymap.Budget, clock func() int64) *Cache {
 
 // stamp is how things stood when a question went to the store.
 type stamp struct {
-	time    int64
-	version uint32
+	time            int64
+	version, resets uint32
 
 	found bool     // whether the key had an entry
 	take  *refusal // which that entry had
@@ -48,7 +50,7 @@ func (c *Cache) version(key store.Key) *atomic.Uint32 {
 }
 
 func (c *Cache) stamp(key store.Key) stamp {
-	return stamp{time: c.clock(), version: c.version(key).Load()}
+	return stamp{time: c.clock(), version: c.version(key).Load(), resets: c.resets.Load()}
 }
 
 // edit shows use the key's entry, if it has one. The entry must not grow.
@@ -60,33 +62,35 @@ func (c *Cache) edit(key store.Key, use func(*entry)) {
 	}
 }
 
-// update lets change add to the key's entry, and then keeps within the fallback's ceiling.
-func (c *Cache) update(key store.Key, within *Local, change func(e *entry, now int64)) {
-	defer within.MakeRoom()
+// update lets change add to the key's entry, unless a key has been reset since the question
+// was asked. Then it keeps within the fallback's ceiling.
+func (c *Cache) update(key store.Key, asked stamp, within *Local, change func(e *entry, now int64)) {
 	shard := c.entries.Lock(key)
-	defer shard.Unlock()
 	e, now := cmp.Or(shard.Get(key), new(entry)), c.clock()
-	change(e, now)
-	if e.ends() <= now {
-		shard.Delete(key)
-		return
+	if c.resets.Load() == asked.resets {
+		change(e, now)
 	}
-	shard.Put(key, e, int64(unsafe.Sizeof(*e))+e.heapBytes())
+	if e.ends() > now {
+		shard.Put(key, e, e.heapBytes())
+	}
+	shard.Unlock()
 	// After a reload has lowered max_size, the refusals that follow share the work.
 	for evicted := 0; c.entries.Budget.Used() > within.MaxBytes/cacheShare && evicted < evictionSample; evicted++ {
-		shard.Delete(leastUseful(shard, now))
+		c.entries.Delete(c.leastUseful(key, now))
 	}
+	within.MakeRoom()
 }
 
-// leastUseful picks from a sample. A ban outranks a wait, and then a later end an earlier.
-func leastUseful(shard *keymap.Shard[*entry], now int64) (victim store.Key) {
-	var least *entry
-	for key, e := range shard.Sample(evictionSample) {
-		banned := e.banEnds > now
-		if least == nil || !banned && least.banEnds > now || banned == (least.banEnds > now) && e.ends() < least.ends() {
-			victim, least = key, e
+// leastUseful picks from a sample, and spares the key that is being refused now. A ban
+// outranks a wait, and then a later end an earlier.
+func (c *Cache) leastUseful(spared store.Key, now int64) (victim store.Key) {
+	least := [2]int64{math.MaxInt64}
+	c.entries.Sample(evictionSample, func(key store.Key, e *entry) {
+		worth := [2]int64{min(max(0, e.banEnds-now), 1), e.ends()}
+		if key != spared && slices.Compare(worth[:], least[:]) < 0 {
+			victim, least = key, worth
 		}
-	}
+	})
 	return victim
 }
 
@@ -106,6 +110,7 @@ func (c *Cache) admitted(take *Call) {
 func (c *Cache) invalidate(op *store.Op, done bool) {
 	c.version(op.Key).Add(1)
 	if op.Kind == store.Reset {
+		c.resets.Add(1)
 		c.entries.Delete(op.Key)
 	}
 	c.edit(op.Key, func(e *entry) {

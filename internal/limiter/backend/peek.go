@@ -8,7 +8,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// peek is a reading, which is new enough for the peeks up to number asked.
+// peek is a reading, and how many peeks had been asked for when it left.
 type peek struct {
 	decision decision.Decision
 	asked    uint64
@@ -35,7 +35,7 @@ func (r *Remote) peekNow(key store.Key, limits *store.Limits, cost int64, banned
 	asked, before := r.peeks.Load(), r.Cache.stamp(key)
 	d, err := Inspect(r, key, limits, cost)
 	if err == nil && (banned || !d.Passes()) {
-		r.Cache.update(key, r.Fallback, func(e *entry, now int64) {
+		r.Cache.update(key, before, r.Fallback, func(e *entry, now int64) {
 			if r.Cache.version(key).Load() == before.version {
 				e.peek = &refusal{decision: d, asker: r, cost: cost, learned: now, freshUntil: before.time + min(cmp.Or(d.Wait(), freshFor), freshFor)}
 			}
@@ -53,7 +53,7 @@ func (r *Remote) Overflow(key store.Key, limits *store.Limits, cost int64) (d de
 // RememberOverflow keeps such a reason for so many milliseconds. The shortest wait is
 // kept, since a longer one has counted requests that found no place either.
 func (r *Remote) RememberOverflow(key store.Key, cost int64, d decision.Decision, lasting int64) {
-	r.Cache.update(key, r.Fallback, func(e *entry, now int64) {
+	r.Cache.update(key, r.Cache.stamp(key), r.Fallback, func(e *entry, now int64) {
 		if earlier := e.overflow; earlier.ends() <= now || d.Wait() < earlier.at(now).Wait() {
 			e.overflow = &refusal{decision: d, asker: r, cost: cost, learned: now, freshUntil: now + lasting}
 		}

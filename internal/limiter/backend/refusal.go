@@ -51,8 +51,8 @@ func (r *refusal) ends() int64 {
 
 // entry is what the store last said of one key.
 type entry struct {
-	// cheaper is an earlier refusal of a take that take does not cover. Without it, asking
-	// for more would be a way to have a refusal forgotten.
+	// take is the last refusal of a request, and cheaper an earlier one of a smaller cost or
+	// other rates. Without it, asking for more would be a way to have a refusal forgotten.
 	take, cheaper  *refusal
 	peek, overflow *refusal
 
@@ -66,7 +66,8 @@ func (e *entry) ends() int64 {
 	return max(e.banEnds, e.take.ends(), e.cheaper.ends(), e.peek.ends(), e.overflow.ends())
 }
 
-func (e *entry) heapBytes() (bytes int64) {
+func (e *entry) heapBytes() int64 {
+	bytes := int64(unsafe.Sizeof(*e))
 	for _, r := range e.refusals() {
 		if r != nil {
 			bytes += int64(unsafe.Sizeof(*r)) + int64(r.decision.Rates()-1)*int64(unsafe.Sizeof(algorithms.Status{}))

@@ -45,25 +45,18 @@ func NewRemote(s SharedStore, cache *Cache, fallback memory.Store, onError OnErr
 	return &Remote{SharedStore: s, Cache: cache, Fallback: &Local{Store: fallback, source: decision.FromFallback}, OnError: onError}
 }
 
-// Do implements Backend, and keeps the cache true to what the operation changes.
+// Do implements Backend, and keeps the cache true to what the operation changes or finds.
 func (r *Remote) Do(op *store.Op, result *store.Result) error {
-	if op.IsTake() || op.Kind == store.Survey || op.Kind == store.Metadata {
-		return r.send(op, result)
-	}
-	asked := r.Cache.clock()
-	err := r.send(op, result)
-	r.Cache.invalidate(op, err == nil)
-	if err == nil && result.BannedUntil != 0 && r.OnError != OnErrorDeny {
-		r.Cache.update(op.Key, r.Fallback, func(e *entry, now int64) { e.setBan(result.BannedUntil-result.Clock, asked, now) })
-	}
-	return err
-}
-
-func (r *Remote) send(op *store.Op, result *store.Result) error {
-	began := time.Now()
+	asked, began := r.Cache.stamp(op.Key), time.Now()
 	err := r.SharedStore.Do(op, result)
 	if r.Observe != nil && !errors.Is(err, shared.ErrDown) {
 		r.Observe(time.Since(began), err)
+	}
+	if !op.IsTake() && op.Kind != store.Survey {
+		r.Cache.invalidate(op, err == nil)
+	}
+	if err == nil && result.BannedUntil != 0 && r.OnError != OnErrorDeny {
+		r.Cache.update(op.Key, asked, r.Fallback, func(e *entry, now int64) { e.setBan(result.BannedUntil-result.Clock, asked.time, now) })
 	}
 	return err
 }
@@ -108,20 +101,18 @@ func (r *Remote) repeat(c *Call) (d decision.Decision, repeated bool) {
 // remember counts from two times, since the store decided somewhere between them. Counting from
 // the question refuses no rightful retry, and counting from the answer promises none too soon.
 func (r *Remote) remember(c *Call, d decision.Decision) {
-	r.Cache.update(c.Op.Key, r.Fallback, func(e *entry, now int64) {
-		if r.ChangedSince(c) {
-			return // a refund or a reset may have overtaken the refusal
-		}
+	r.Cache.update(c.Op.Key, c.asked, r.Fallback, func(e *entry, now int64) {
 		refused := &refusal{decision: d, asker: r, cost: c.Op.Cost, learned: now}
-		if d.Banned() || !r.CountsRefusals {
+		current := !r.ChangedSince(c) // or a refund or a ban may have overtaken the refusal
+		if current && (d.Banned() || !r.CountsRefusals) {
 			refused.freshUntil = c.asked.time + min(d.Wait(), freshFor)
 		}
+		if current && !d.Banned() {
+			e.banEnds = 0
+		}
 		// Only the fallback has a use for more, and it knows itself what can never fit.
-		if r.OnError != OnErrorDeny {
-			e.setBan(d.BanLeft, c.asked.time, now)
-			if d.Wait() != algorithms.Never {
-				refused.holdsUntil = c.asked.time + d.Wait()
-			}
+		if r.OnError != OnErrorDeny && d.Wait() != algorithms.Never {
+			refused.holdsUntil = c.asked.time + d.Wait()
 		}
 		e.setTake(refused)
 	})

@@ -1,6 +1,7 @@
 package backend
 
 import (
+	"errors"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -147,4 +148,46 @@ func TestOneKindOfRefusalNeverAnswersAnother(t *testing.T) {
 			}
 		},
 	})
+}
+
+func TestWhatBindsTheFallback(t *testing.T) {
+	t.Parallel()
+	inEveryStore(t, map[string]func(n node){
+		"a refusal that a late cost has overtaken": func(n node) {
+			n.Passes(2, 2, n.take)
+			go func() {
+				_ = n.Do(&store.Op{Kind: store.Settle, Key: n.Key, Limits: n.Limits, Cost: 1, Amount: 1}, new(store.Result))
+			}()
+			time.Sleep(time.Millisecond)
+			n.Passes(0, 1, n.take)
+			n.link.Over(fleettest.Down)
+			n.Passes(0, 1, n.take)
+		},
+		"another node's ban, which any call has met": func(n node) {
+			var result store.Result
+			op := store.Op{Key: n.Key, Limits: n.Limits, Cost: 1, Amount: 1}
+			err := n.Counts.Do(&op, &result)
+			op.Kind, op.Amount, op.Receipt = store.Ban, result.Now+60_000, result.Receipt()
+			if err := errors.Join(err, n.Counts.Do(&op, &result), n.Do(&store.Op{Key: n.Key, Limits: n.Limits, Cost: 1}, &result)); err != nil {
+				n.Fatal(err)
+			}
+			n.link.Over(fleettest.Down)
+			n.Passes(0, 1, n.take)
+		},
+	})
+}
+
+func TestAFullCacheStillAnswersANewFlood(t *testing.T) {
+	t.Parallel()
+	inEveryStore(t, map[string]func(n node){"": func(n node) {
+		n.Fallback.MaxBytes, n.Limits.Windows[0].Limit = 4<<10, 0
+		for key := range int64(50) {
+			n.Key[3] = byte(key)
+			n.Passes(0, 3, n.take)
+			n.HasCalled(n.link, key+1)
+		}
+		if bytes := n.Cache.entries.Budget.Used(); bytes > 1<<10 {
+			n.Errorf("the cache has %d bytes", bytes)
+		}
+	}})
 }

@@ -12,7 +12,7 @@ const (
 	// A key gets its first lease after so many requests within one lease's life.
 	busyRequests = 3
 
-	// After a lease is forfeited, keys like it get no first lease for this many milliseconds.
+	// After a lease is forfeited, the keys that share its cool-down get no first lease for this many milliseconds.
 	// Otherwise a store that loses answers would take a lease's worth each time.
 	coolDown = 10 * longestLife
 

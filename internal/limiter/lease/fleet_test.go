@@ -86,17 +86,17 @@ func (f *fleet) send(m *member, cost int64) ticket {
 	c := backend.NewCall(store.Op{Key: f.Key, Limits: m.limits, Cost: max(1, cost), Amount: cost})
 	defer c.Free()
 	d, block := m.Take(c)
-	return ticket{d, block, c.RanOn, c.Op, *c.Result.Receipt()}
+	return ticket{d, block, m.remote, c.Op, *c.Result.Receipt()}
 }
 
 func (t ticket) refund() (d decision.Decision) {
-	switch {
-	case t.op.Amount == 0:
-	case t.block != nil:
-		d, _ = t.block.Refund(t.op.Amount)
-	default:
+	receipt := &t.receipt
+	if t.block != nil && t.op.Amount > 0 {
+		d, _, receipt = t.block.Refund(t.op.Amount)
+	}
+	if receipt != nil && t.op.Amount > 0 {
 		// A refund that fails stays charged, which the tests allow for.
-		_ = t.charged.Do(&store.Op{Kind: store.Settle, Key: t.op.Key, Limits: t.op.Limits, Cost: 1, Amount: -t.op.Amount, Receipt: &t.receipt}, new(store.Result))
+		_ = t.charged.Do(&store.Op{Kind: store.Settle, Key: t.op.Key, Limits: t.op.Limits, Cost: 1, Amount: -t.op.Amount, Receipt: receipt}, new(store.Result))
 	}
 	return d
 }

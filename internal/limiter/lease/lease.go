@@ -67,23 +67,9 @@ type Block struct {
 	receipt *store.Receipt // nil once a failure has left the place unknown
 }
 
-// Refund takes back what the block has paid. It reports whether it knows how the key then stands.
-func (b *Block) Refund(amount int64) (decision.Decision, bool) {
-	l := b.lease
-	d, known, receipt := b.refundInMemory(amount)
-	if receipt == nil {
-		return d, known
-	}
-	c := backend.NewCall(store.Op{Kind: store.Settle, Key: l.key, Limits: l.limits, Cost: 1, Amount: -amount, Receipt: receipt})
-	defer c.Free()
-	if c.Run(l.pool.remote) != nil {
-		return d, false
-	}
-	return c.Decision(decision.Allowed), true
-}
-
-// refundInMemory returns the receipt that the store needs if the block is no longer being spent.
-func (b *Block) refundInMemory(amount int64) (d decision.Decision, known bool, forStore *store.Receipt) {
+// Refund takes back what the block has paid, and reports whether it knows how the key then stands.
+// If the block is no longer being spent, it returns the receipt with which the store can refund.
+func (b *Block) Refund(amount int64) (d decision.Decision, known bool, forStore *store.Receipt) {
 	l := b.lease
 	l.shard.Lock()
 	defer l.shard.Unlock()

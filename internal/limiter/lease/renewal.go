@@ -31,7 +31,7 @@ const (
 	maxCalls = 512
 )
 
-// call is one to the store, which runs in the background.
+// call is a lease's operation on the store, which runs in the background.
 type call struct {
 	brings int64 // the most that it can; negative if it gives back
 	done   chan struct{}

@@ -4,7 +4,7 @@ package keymap
 
 import (
 	"hash/maphash"
-	"iter"
+	"math/rand/v2"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -97,6 +97,22 @@ func (m *Map[V]) Delete(key store.Key) {
 	}
 }
 
+// Sample shows visit at most n entries, from a random place, each under its shard's lock.
+func (m *Map[V]) Sample(n int, visit func(store.Key, V)) {
+	shards, first := m.shards.Load(), rand.IntN(Shards)
+	for i := 0; shards != nil && i < Shards && n > 0; i++ {
+		s := &shards[(first+i)%Shards]
+		s.Lock()
+		for key, e := range s.entries {
+			visit(key, e.value)
+			if n--; n == 0 {
+				break
+			}
+		}
+		s.Unlock()
+	}
+}
+
 // Sweep shows drop every value, under its shard's lock, and removes those that it drops.
 func (m *Map[V]) Sweep(drop func(V) bool) {
 	if shards := m.shards.Load(); shards != nil {
@@ -144,16 +160,5 @@ func (s *Shard[V]) Delete(key store.Key) {
 	delete(s.entries, key)
 	if s.grown && len(s.entries) == 0 {
 		s.entries, s.grown = nil, false // a Go map never shrinks
-	}
-}
-
-// Sample yields at most n entries, from a random place.
-func (s *Shard[V]) Sample(n int) iter.Seq2[store.Key, V] {
-	return func(yield func(store.Key, V) bool) {
-		for key, e := range s.entries {
-			if n--; n < 0 || !yield(key, e.value) {
-				return
-			}
-		}
 	}
 }

@@ -5,7 +5,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// TakeUsual is Apply's short way for the commonest take: under limits with one window, on a key
+// TakeUsual is Apply's fast path for the commonest take: under limits with one window, on a key
 // that has just that window and no ban. It reports false, and changes nothing, for any other.
 // The take fits if the status has no Wait.
 func (l *Ledger) TakeUsual(limits *store.Limits, cost, amount, clock int64) (s algorithms.Status, usual bool) {

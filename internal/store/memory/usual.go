@@ -5,7 +5,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// TakeUsual is Do's short way for a take with no Tracking, if ledger.TakeUsual has one for it.
+// TakeUsual is Do's fast path for a take with no Tracking, if ledger.TakeUsual has one for it.
 // It reports false, and changes nothing, for any other, and for a key's first.
 func (s *Store) TakeUsual(key store.Key, limits *store.Limits, cost, amount int64) (status algorithms.Status, usual bool) {
 	t := s.Table

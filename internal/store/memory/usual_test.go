@@ -9,7 +9,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// One table takes the short way whenever it can, and its twin never does.
+// One table takes the fast path whenever it can, and its twin never does.
 func TestTheUsualTakeIsTheSameAsAnyOther(t *testing.T) {
 	for seed := range uint64(60) {
 		random, now := rand.New(rand.NewPCG(seed, 0)), int64(savingTime)

@@ -33,6 +33,20 @@ func TestWhileASlotMoves(t *testing.T) {
 		}
 	})
 
+	t.Run("a ban begins without its terms", func(t *testing.T) {
+		call := take(algorithms.Log, 3, 5, hour)
+		f := &fixture{t: t, server: nodes[int(slotOf(call.Op.Key))*len(nodes)/slotCount], now: epoch}
+		f.open(Options{Cluster: true}, "")
+		f.run(call)
+		beginMove(call.Op.Key)
+		ban := take(algorithms.Log, 3, 5, hour)
+		ban.Op.Kind, ban.Op.Amount, ban.Op.Receipt = store.Ban, epoch+minute, call.Result.Receipt()
+		ban.Op.BanTerms = &store.BanTerms{RepeatEnds: []int64{epoch + hour}}
+		if got := f.run(ban); got != "a" || ban.Result.BannedUntil != epoch+minute {
+			t.Errorf("got %s, with %+v", got, ban)
+		}
+	})
+
 	// The race detector is the judge. It takes any write to a socket for
 	// synchronisation, so the store is closed and probes nothing.
 	t.Run("calls can time out before the server turns them down", func(t *testing.T) {

@@ -23,7 +23,7 @@ type conn struct {
 	untracked         []untrackedCall // of the running batch
 }
 
-// untrackedCall is a call, and the copy without a Tracking that runs in its place.
+// untrackedCall is a call, and the copy on its key alone that runs in its place.
 type untrackedCall struct{ original, sent *shared.Call }
 
 // Run implements shared.Conn. A batch is one round trip, and another for whatever
@@ -95,9 +95,10 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 	case goredis.HasErrorPrefix(err, "CROSSSLOT") && len(cmd.keys) > 1:
 		c.oneKeyAScript.Store(true)
 		return c.pack(slices.Concat(cmd.keys...))
-	case goredis.HasErrorPrefix(err, "TRYAGAIN") && shared.HasTracking(cmd.keys[0]):
+	case goredis.HasErrorPrefix(err, "TRYAGAIN") && (shared.HasTracking(cmd.keys[0]) || first.Op.BanTerms != nil):
 		// While a slot moves, a Cluster runs nothing on two of its keys. The count matters more
 		// than the in-flight records, but a limit on running requests cannot do without them, nor can forgiving.
+		// A ban likewise matters more than its history and its address.
 		var calls []*shared.Call
 		for _, call := range slices.Concat(cmd.keys...) {
 			if call.Op.ClaimsSlot() || call.Op.Kind == store.Forgive {
@@ -105,7 +106,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 				continue
 			}
 			sent := &shared.Call{Op: call.Op, Redirected: call.Redirected}
-			sent.Op.Tracking = nil
+			sent.Op.Tracking, sent.Op.BanTerms = nil, nil
 			calls, c.untracked = append(calls, sent), append(c.untracked, untrackedCall{call, sent})
 		}
 		return c.pack(calls)
