@@ -70,7 +70,7 @@ func TestOperatorsActOnTheWholeFleet(t *testing.T) {
 }
 
 func TestABanOutlastsTheStoreAndAChangeWithoutItFails(t *testing.T) {
-	forOwnStores(t, "redis postgres", func(t *testing.T, s *server) {
+	forOwnStores(t, func(t *testing.T, s *server) {
 		site := zoneAt("api", "1000/1h", "on_error allow", s.block(patient))
 		a, b := startCaddy(t, site), startCaddy(t, site)
 		a.mustCLI("ban", "api", "spammer", "--for", "1h")

@@ -60,7 +60,7 @@ func TestAnOutageIsCalmAndEndsUnaided(t *testing.T) {
 		"frozen": {(*testserver.Process).Freeze, (*testserver.Process).Thaw},
 	} {
 		t.Run(fault, func(t *testing.T) {
-			forOwnStores(t, "redis postgres", func(t *testing.T, s *server) {
+			forOwnStores(t, func(t *testing.T, s *server) {
 				site := eachOnError(s.block("timeout 1s"))
 				a, b := startCaddy(t, site), startCaddy(t, site)
 				awaitSharedCounting(a, b)
@@ -192,7 +192,7 @@ func TestFlushedScriptsGoUnnoticed(t *testing.T) {
 }
 
 func TestAKeyThatTheStoreRefusedStaysRefusedWithoutIt(t *testing.T) {
-	forOwnStores(t, "redis postgres", func(t *testing.T, s *server) {
+	forOwnStores(t, func(t *testing.T, s *server) {
 		block := s.block(patient)
 		site := zoneAt("banned", "1/1h", "ban 2h", block) + zoneAt("refused", "1/1h", block) +
 			zoneAt("login", "1/1h", "count status 401", "ban 2h", block) + "respond /login 401"
@@ -217,7 +217,7 @@ func TestAKeyThatTheStoreRefusedStaysRefusedWithoutIt(t *testing.T) {
 }
 
 func TestANodeThatStallsDoesNotBlameItsStore(t *testing.T) {
-	forOwnStores(t, "redis postgres", func(t *testing.T, s *server) {
+	forOwnStores(t, func(t *testing.T, s *server) {
 		const timeout = 2 * time.Second
 		relay := s.behindRelay(t)
 		n := startCaddy(t, eachOnError(s.block("timeout "+timeout.String())))

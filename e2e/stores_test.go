@@ -117,8 +117,8 @@ func forStoresInTurn(t *testing.T, names string, test func(t *testing.T, s *serv
 	}
 }
 
-func forOwnStores(t *testing.T, names string, test func(t *testing.T, s *server)) {
-	forServers(t, ownServers, names, test)
+func forOwnStores(t *testing.T, test func(t *testing.T, s *server)) {
+	forServers(t, ownServers, "redis postgres", test)
 }
 
 func forServers(t *testing.T, servers map[string]func(*testing.T) *server, names string, test func(t *testing.T, s *server)) {
