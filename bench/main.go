@@ -25,6 +25,7 @@ import (
 
 var (
 	rounds      = flag.Int("rounds", 15, "interleaved rounds")
+	replicas    = flag.Int("replicas", 3, "processes for each case of the proxy suite, which share its rounds")
 	roundTime   = flag.Duration("time", time.Second, "length of one round of one case, in whole seconds")
 	only        = flag.String("only", "", "in the proxy, leases and customers suites, run only the cases that match this regular expression, and their baselines")
 	chartFile   = flag.String("chart", "", "write the proxy suite's chart to this SVG file")

@@ -179,12 +179,18 @@ func selected(s *session, cases []*proxyCase) []*proxyCase {
 func proxySuite(s *session) {
 	redis, w := testserver.StartRedis(s), newWrk(s)
 	cases := selected(s, proxyCases(s, redis.Address, testserver.StartPostgres(s).URL))
-	for _, c := range cases {
-		c.proxy = c.start()
-		w.run(c.name, c.address, c.load, time.Second) // warms it up
+	// A process keeps its luck with memory for life, which more rounds would not cancel.
+	processes := make([][]*proxy, len(cases))
+	for range *replicas {
+		for i, c := range cases {
+			c.proxy = c.start()
+			processes[i] = append(processes[i], c.proxy)
+			w.run(c.name, c.address, c.load, time.Second) // warms it up
+		}
 	}
 	interleave(len(cases), func(i int) {
 		c := cases[i]
+		c.proxy = processes[i][len(c.perSecond)%*replicas]
 		calls, cpu, redisCPU := redis.ScriptCalls(), cpuTime(c.PID()), cpuTime(redis.PID())
 		r := w.run(c.name, c.address, c.load, *roundTime)
 		c.perSecond, c.p50, c.p99 = append(c.perSecond, r.perSecond), append(c.p50, r.p50), append(c.p99, r.p99)

@@ -81,6 +81,25 @@ func (f *Fields) Write(h http.Header, reports []Report) {
 	}
 }
 
+// WriteUsual is Write's fast path, for the first zone to admit a request: one window, in the
+// default styles. It reports false, and writes nothing, for any other.
+func (f *Fields) WriteUsual(h http.Header, r Report) bool {
+	if f.written != 0 || r.Styles != Default || len(r.Policy.Names) != 1 || !r.Decision.Passes() || h[names[policyField]] != nil || h[names[stateField]] != nil {
+		return false
+	}
+	s := r.Decision.Status(0)
+	state := append(make([]byte, 0, 128), r.Policy.usualPrefix...)
+	withRemaining := strconv.AppendInt(state, s.Remaining, 10)
+	text := string(strconv.AppendInt(append(withRemaining, ";t="...), Seconds(s.Reset), 10))
+
+	f.lines = []string{r.Policy.items, text, r.Policy.limits[0], text[len(state):len(withRemaining)], text[len(withRemaining)+len(";t="):]}
+	f.written = 1<<len(f.lines) - 1
+	for field := range f.lines {
+		h[names[field]] = f.lines[field : field+1 : field+1]
+	}
+	return true
+}
+
 // compose returns the value of each field, or "" for one that is not sent.
 func compose(reports []Report) (values [len(names)]string) {
 	refusal := len(reports) > 0 && reports[len(reports)-1].refuses()

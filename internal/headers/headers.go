@@ -53,6 +53,8 @@ type Policy struct {
 
 	limits []string
 	items  string
+
+	usualPrefix string // of the first rate's item in RateLimit
 }
 
 // NewPolicy returns the policy of the given limits.
@@ -74,7 +76,7 @@ func NewPolicy(limits *store.Limits) *Policy {
 		}
 		p.Names, p.limits, items = append(p.Names, name), append(p.limits, limit), append(items, item)
 	}
-	p.items = strings.Join(items, ", ")
+	p.items, p.usualPrefix = strings.Join(items, ", "), `"`+p.Names[0]+`";r=`
 	return p
 }
 

@@ -57,6 +57,10 @@ func (c *zoneCheck) update(d decision.Decision, known bool) {
 	}
 }
 
+func (c *zoneCheck) report() headers.Report {
+	return headers.Report{Styles: c.styles(), Policy: c.policy(), Decision: &c.decision}
+}
+
 // policy describes the rates of the decision, which under a grant are not the plan's.
 func (c *zoneCheck) policy() *headers.Policy {
 	if limits := c.decision.Limits; limits != nil && limits != c.plan.Limits && !limits.SameRates(c.plan.Limits) {

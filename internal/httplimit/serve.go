@@ -24,12 +24,13 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	repl := replacerOf(r)
 	s := stateOf(r, repl, h.place.AccessLogs)
 
+	var who client
 	if len(h.needs.fields) > 0 {
 		defer releaseBody(r)
+		who.bodyIsGone = isInErrorRoute(r) || h.isPastBackend(r)
 	}
-	var who client
 	var c *zoneCheck
-	if h.zone.identify(&who, w, r, repl, h.needsOf(r)) {
+	if h.zone.identify(&who, w, r, repl, &h.needs) {
 		if body := h.newReadAhead(r); body != nil {
 			who.onWait = body.start
 			defer body.reading.Wait()
@@ -68,13 +69,14 @@ type client struct {
 	unlimited bool
 	observing bool
 
-	values  key.Values
-	problem body.Problem
-	onWait  func() // nil unless something is to be done before it waits in a queue
+	values     key.Values
+	problem    body.Problem
+	bodyIsGone bool   // a backend may be reading it
+	onWait     func() // nil unless something is to be done before it waits in a queue
 }
 
 // identify reads the request. It returns false for one that passes uncounted, whatever operators have done.
-func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, repl *caddy.Replacer, needs bodyNeeds) (counted bool) {
+func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, repl *caddy.Replacer, needs *bodyNeeds) (counted bool) {
 	from := key.Request{HTTP: r, Values: repl}
 	if len(g.Exempt) > 0 {
 		from.ClientIP = key.ClientAddress(r)
@@ -84,7 +86,7 @@ func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, re
 	}
 	who.observing = g.Observes(repl)
 	if len(needs.fields) > 0 {
-		from.Values, who.problem = needs.read(w, r, who.observing)
+		from.Values, who.problem = needs.read(w, r, who.observing, who.bodyIsGone)
 	}
 	who.values = from.Values
 	if who.problem != 0 {

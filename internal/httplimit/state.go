@@ -124,12 +124,15 @@ func (s *requestState) confirmCharges() {
 }
 
 func (s *requestState) writeFields(h http.Header) {
+	if c := &s.first; c.next == nil && s.fields.WriteUsual(h, c.report()) {
+		return
+	}
 	reports := make([]headers.Report, 0, 4)
 	for c := range s.checks {
 		// Names in a field are unique, so of a zone met under two keys only the last speaks.
 		reports = slices.DeleteFunc(reports, func(r headers.Report) bool { return r.Policy.Zone == c.handler.zone.Name })
 		if !c.observing {
-			reports = append(reports, headers.Report{Styles: c.styles(), Policy: c.policy(), Decision: &c.decision})
+			reports = append(reports, c.report())
 		}
 	}
 	s.fields.Write(h, reports)

@@ -30,7 +30,7 @@ func (g *Group) addUsage(usage *reply.Usage, w http.ResponseWriter, r *http.Requ
 	}
 	var who client
 	switch {
-	case !g.identify(&who, w, r, replacerOf(r), g.needs):
+	case !g.identify(&who, w, r, replacerOf(r), &g.needs):
 		usage.Add(g.Name, decision.Decision{Outcome: decision.Unlimited}, false)
 		return nil
 	case who.problem != 0:

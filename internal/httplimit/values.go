@@ -20,9 +20,6 @@ type bodyNeeds struct {
 	fields []*body.Field
 	inKey  int // how many of the first are the key's
 	most   int64
-
-	// tooLate is set for a request whose body a backend may be reading.
-	tooLate bool
 }
 
 // bodyNeeds trusts a body's type in front of an LLM's API. That takes no URL-encoded
@@ -32,12 +29,6 @@ func (g *Group) bodyNeeds(o Options) bodyNeeds {
 	for _, field := range n.fields {
 		field.TrustsType = o.Response == reply.OpenAI || g.CostBody.IsLLM()
 	}
-	return n
-}
-
-func (h *Handler) needsOf(r *http.Request) bodyNeeds {
-	n := h.needs
-	n.tooLate = len(n.fields) > 0 && (isInErrorRoute(r) || h.isPastBackend(r))
 	return n
 }
 
@@ -59,13 +50,14 @@ func releaseBody(r *http.Request) {
 }
 
 // read finds the fields in the body. A zone that only observes cuts no client off.
-func (n bodyNeeds) read(w http.ResponseWriter, r *http.Request, observing bool) (key.Values, body.Problem) {
+// tooLate is for a request whose body a backend may be reading.
+func (n *bodyNeeds) read(w http.ResponseWriter, r *http.Request, observing, tooLate bool) (key.Values, body.Problem) {
 	var interrupt func()
 	if !observing {
 		interrupt = func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now()) } // failing that, the next read ends it
 	}
 	all := &withFields{Replacer: replacerOf(r), fields: n.fields, found: make([]string, len(n.fields))}
-	if n.tooLate && caddyhttp.GetVar(r.Context(), bodyVar) == nil {
+	if tooLate && caddyhttp.GetVar(r.Context(), bodyVar) == nil {
 		return all, 0
 	}
 	b := bodyOf(r)

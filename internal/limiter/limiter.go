@@ -111,7 +111,7 @@ func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision
 }
 
 func (l *Limiter) isPlain(r *Request) bool {
-	return l.plain && !r.Refundable && !r.Unlimited && !r.Limits.HasSlots && !l.Overrides.Of(r.Key).Any()
+	return l.plain && !r.Refundable && !r.Unlimited && !r.Limits.HasSlots && !l.Overrides.Has(r.Key)
 }
 
 // firstKind counts a refused attempt in the same call, unless something may yet spare the

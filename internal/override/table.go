@@ -42,6 +42,11 @@ func (t *Table) Of(key store.Key) InForce {
 	return InForce{}
 }
 
+// Has reports whether a key has a ban or a grant in force. In a zone that has never had any, it reads no filter.
+func (t *Table) Has(key store.Key) bool {
+	return t != nil && t.snapshot.Load() != &noOverrides && t.Of(key).Any()
+}
+
 // All yields each key that has a ban or a grant in force, in no order.
 func (t *Table) All() iter.Seq2[store.Key, InForce] {
 	snap := t.snapshot.Load()
