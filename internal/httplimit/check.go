@@ -46,7 +46,7 @@ func (c *zoneCheck) styles() headers.Styles {
 // that others see as pending is to be closed, a single-valued field kept from an upstream's,
 // a field kept off a redirect, or the length of a response noted that holds a slot.
 func (c *zoneCheck) needsWatching() bool {
-	return c.reserved != nil && (c.handler.zone.Settles() || c.reserved.Unconfirmed()) || c.styles()&^headers.Draft10 != 0 || c.reserved.HasSlot()
+	return c.styles()&^headers.Draft10 != 0 || c.reserved != nil && (c.handler.zone.Settles() || c.reserved.Unconfirmed() || c.reserved.HasSlot())
 }
 
 // update takes the decision that a correction gave, if it gave one.

@@ -76,6 +76,9 @@ type Handler struct {
 	place   *routeinfo.Place
 	costOf  *zone.Lookup
 	needs   bodyNeeds
+
+	judged sync.Once
+	plain  bool // once judged
 }
 
 // NewHandler adds a handler at the given place. All are added before any serves.

@@ -29,8 +29,8 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		defer releaseBody(r)
 		who.bodyIsGone = isInErrorRoute(r) || h.isPastBackend(r)
 	}
-	var c *zoneCheck
-	if h.zone.identify(&who, w, r, repl, &h.needs) {
+	c := h.decidePlainly(s, r, repl)
+	if c == nil && h.zone.identify(&who, w, r, repl, &h.needs) {
 		if body := h.newReadAhead(r); body != nil {
 			who.onWait = body.start
 			defer body.reading.Wait()

@@ -6,6 +6,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/inflight"
@@ -26,9 +27,6 @@ type Limiter struct {
 	local   *backend.Local
 	remote  *backend.Remote // nil for a zone that counts in memory
 	leases  *lease.Pool     // nil unless it takes any
-
-	// plain is whether it counts in memory the requests that pass, with no queue and no ban.
-	plain bool
 }
 
 // New returns a limiter that counts on from state, in memory if shared is nil. observe hears of
@@ -40,7 +38,6 @@ func New(p Policy, state *State, overrides *override.Table, shared backend.Share
 	if shared == nil {
 		l.local = &backend.Local{Store: counts}
 		l.backend = l.local
-		l.plain = !p.Settles() && p.Count != CountAttempts && !p.Queues() && !p.HasBans()
 		return l
 	}
 	l.remote = backend.NewRemote(shared, state.refusals, counts, p.OnError)
@@ -62,13 +59,6 @@ func (l *Limiter) Close() {
 // Take decides a request. If that leaves it a slot, or a charge which may yet be
 // corrected, it returns a Reservation, which must be ended. ctx bounds only the wait in a queue.
 func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision, reserved *Reservation) {
-	// A request that needs none of the stages goes straight to the table.
-	if l.isPlain(asked) {
-		if status, usual := l.local.TakeUsual(asked.Key, asked.Limits, asked.need(), asked.Cost); usual {
-			return decision.OfWindow(asked.Limits, status), nil
-		}
-	}
-
 	// Override: an operator's ban refuses the request, and a grant replaces its rates.
 	r := l.resolve(asked)
 	if r.isOverruled() {
@@ -110,8 +100,19 @@ func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision
 	return d, nil
 }
 
-func (l *Limiter) isPlain(r *Request) bool {
-	return l.plain && !r.Refundable && !r.Unlimited && !r.Limits.HasSlots && !l.Overrides.Has(r.Key)
+// IsPlain reports whether the zone uses none of Take's stages, so that TakeUsual may serve it.
+func (l *Limiter) IsPlain() bool {
+	return l.remote == nil && !l.Settles() && l.Count != CountAttempts && !l.Queues() && !l.HasBans()
+}
+
+// TakeUsual goes straight to a plain zone's table, for a request that has no slot and is never
+// refunded. It reports false, and charges nothing, where Take must decide: for a key that is
+// new, or has an override.
+func (l *Limiter) TakeUsual(key store.Key, limits *store.Limits, cost int64) (s algorithms.Status, usual bool) {
+	if l.Overrides.Has(key) {
+		return s, false
+	}
+	return l.local.TakeUsual(key, limits, max(cost, 1), cost)
 }
 
 // firstKind counts a refused attempt in the same call, unless something may yet spare the

@@ -119,6 +119,12 @@ func (z *Zone) StoreUp() bool { return z.shared == nil || z.shared.Up(z.keyspace
 // MemoryStats describes what this node holds of the zone.
 func (z *Zone) MemoryStats() memory.Stats { return z.table.Stats() }
 
+// IsPlain reports whether every request is held to one window, and counted in memory with nothing else to it.
+func (z *Zone) IsPlain() bool {
+	varies := z.planOf != nil || z.ratesOf != nil || z.modeOf != nil || len(z.Exempt) > 0
+	return !varies && !z.Observe && len(z.Rates) == 1 && !z.HasSlots() && z.Limiter.IsPlain()
+}
+
 // Observes reports whether a request is only to be observed.
 func (z *Zone) Observes(from key.Values) bool {
 	return z.Observe || z.modeOf != nil && z.modeOf.Value(from) == "observe"

@@ -1,0 +1,50 @@
+package httplimit
+
+import (
+	"net/http"
+	"net/netip"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
+)
+
+// This file is the fast path of a plain handler, which most are: a key and fixed rates, counted
+// in memory, with no zone after it. It gives what identify and decide would.
+
+// isPlain may be asked once all routes have been provisioned.
+func (h *Handler) isPlain() bool {
+	h.judged.Do(func() {
+		h.plain = h.zone.IsPlain() && !h.zone.isFollowed() && len(h.needs.fields) == 0 && h.costOf == nil && h.place.Responder() == ""
+	})
+	return h.plain
+}
+
+// decidePlainly returns nil, and has charged nothing, for a request that is not plain after all.
+func (h *Handler) decidePlainly(s *requestState, r *http.Request, repl *caddy.Replacer) *zoneCheck {
+	z, c := h.zone, &s.first
+	if !h.isPlain() || c.handler != nil {
+		return nil
+	}
+	k, found := z.Key.Of(&key.Request{HTTP: r, Values: repl})
+	if found != key.Counted {
+		return nil
+	}
+	if status, usual := z.Limiter.TakeUsual(k.Digest, z.Limits(), h.options.Cost); usual {
+		c.decision = decision.OfWindow(z.Limits(), status)
+	} else {
+		c.decision, c.reserved = z.Limiter.Take(r.Context(), &limiter.Request{Key: k.Digest, Limits: z.Limits(), Cost: h.options.Cost})
+	}
+	if c.decision.Outcome == decision.Unlimited {
+		return nil
+	}
+	c.handler, c.plan, c.key, c.cost = h, z.OwnPlan(), k.Digest, h.options.Cost
+	if !c.decision.Passes() {
+		c.verdict, c.retryAfter = telemetry.Refused, h.options.retryAfter(&c.decision)
+	}
+	z.Reporter.Decided(c.verdict, &c.decision, &k, func() netip.Addr { return key.ClientAddress(r) })
+	return c
+}
