@@ -37,7 +37,7 @@ type proxy struct {
 
 func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	binary, earlier := s.buildCaddy(), s.buildEarlier()
-	many, lone, flood := load{64, 2000, false}, load{1, 2000, false}, load{64, 1, true}
+	many, busy, lone, flood := load{64, 2000, false}, load{64, 200, false}, load{1, 2000, false}, load{64, 1, true}
 	add := func(name string, l load, start func() *proxy, base *proxyCase, rivals ...*proxyCase) *proxyCase {
 		c := &proxyCase{name: name, load: l, start: start, rivals: slices.DeleteFunc(rivals, func(c *proxyCase) bool { return c == nil })}
 		c.base, cases = cmp.Or(base, c), append(cases, c)
@@ -47,6 +47,8 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 		limit := 1000
 		if l.refused {
 			limit = 1
+		} else if l == busy {
+			limit = 1_000_000
 		}
 		for _, algorithm := range []string{"log", "counter"} {
 			start := func(binary string) func() *proxy {
@@ -77,6 +79,7 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	ours("Redis", many, overRedis, bare, add("Textbook Redis", many, textbook, bare))
 	ours("Redis, two windows", many, overRedis+`, "rates": [{"limit": 100000, "window": "1d"}]`, bare)
 	ours("PostgreSQL", many, overPostgres, bare)
+	ours("Redis, with lease", busy, overRedis+`, "lease": true`, bare)
 	// No reply has this status, so every charge is given back.
 	const byStatus = `, "count": "status", "count_status": [404]`
 	ours("Redis, by status", many, overRedis+byStatus, bare)

@@ -132,7 +132,7 @@ func TestOneBadKeyDoesNotTakeTheStoreDown(t *testing.T) {
 	redis := testserver.StartRedis(t)
 	n := startCaddy(t, eachOnError(redisServer(redis).block(patient)))
 	n.expect("/deny", []int{200}, "X-Key", "bad")
-	redis.Do("set", redis.Keys("srl:v1:deny:*")[0], "nonsense")
+	redis.Do("set", redis.Keys("srl:v1:deny:log:*")[0], "nonsense")
 
 	got := inParallel(10, 400, func(i int) reply { return n.get("/deny", "X-Key", []string{"bad", strconv.Itoa(i)}[i%2]) })
 	if got[200] != 200 || got[503] != 200 || len(n.logged("store down")) > 0 {

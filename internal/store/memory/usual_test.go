@@ -23,10 +23,10 @@ func TestTheUsualTakeIsTheSameAsAnyOther(t *testing.T) {
 			now += random.Int64N(size/8) - size/100
 			amount := random.Int64N(4)
 			op := store.Op{Limits: limits.WithRates([]algorithms.Window{{Limit: random.Int64N(30), Size: size}}), Cost: max(1, amount), Amount: amount}
-			switch {
-			case step%300 == 100:
+			switch step % 300 {
+			case 100:
 				op.Limits.Windows = append(op.Limits.Windows, algorithms.Window{Limit: 30, Size: 2 * size})
-			case step%300 == 200:
+			case 200:
 				for _, s := range []*Store{short, long} {
 					run(s, store.Op{Kind: store.Ban, Limits: op.Limits, Amount: now + size, Receipt: new(run(s, store.Op{Limits: op.Limits, Cost: 1})).Receipt()})
 				}
