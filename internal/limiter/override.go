@@ -26,8 +26,7 @@ func (l *Limiter) resolve(asked *Request) resolved {
 	stale := !l.Overrides.Trusted()
 	r := l.underOverride(asked)
 	if stale && r.isOverruled() {
-		l.Overrides.Check()
-		return l.underOverride(asked)
+		return l.resolveAnew(asked)
 	}
 	r.stale = stale
 	return r

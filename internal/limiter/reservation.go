@@ -61,19 +61,14 @@ func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block) *Res
 		}
 	}
 	if res.hasSlot {
-		res.mirrorSlot()
+		l.state.running.Add(1)
+		if res.backend.Source() == decision.FromStore {
+			res.mirror = inflight.AddSlot(l.local, r.Key, r.Limits)
+		} else if l.remote != nil {
+			res.mirror = inflight.AddSlot(l.remote, r.Key, r.Limits)
+		}
 	}
 	return res
-}
-
-func (r *Reservation) mirrorSlot() {
-	l := r.limiter
-	l.state.running.Add(1)
-	if r.backend.Source() == decision.FromStore {
-		r.mirror = inflight.AddSlot(l.local, r.key, r.limits)
-	} else if l.remote != nil {
-		r.mirror = inflight.AddSlot(l.remote, r.key, r.limits)
-	}
 }
 
 // HasSlot reports whether the request holds one. A nil Reservation has none.
