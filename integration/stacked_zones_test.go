@@ -144,3 +144,11 @@ func TestARequestPastItsBackendKeepsItsCharges(t *testing.T) {
 		},
 	}))
 }
+
+func TestAZoneThatSkipsARequestLeavesNoTraceOnTheNext(t *testing.T) {
+	f := newFixture(t)
+	trial := zoneOf("trial", "9/1m", "mode observe", "plan {query.plan} {\nstaff unlimited\n}")
+	f.Load(blockOf("route", trial, zoneOf("plain", "2/1m")))
+	f.Expect("200", "/?plan=staff").Has("RateLimit-Limit", "2", "RateLimit-Remaining", "1")
+	f.Expect("200 429", "/?plan=staff").Has("RateLimit-Limit", "2", "RateLimit-Remaining", "0")
+}

@@ -146,6 +146,7 @@ func (h *Handler) decide(s *requestState, r *http.Request, who *client) *zoneChe
 	}
 	switch {
 	case c.decision.Outcome == decision.Unlimited:
+		*c = zoneCheck{} // the next zone may get the same spare
 		return nil
 	case c.decision.Passes():
 	case c.observing:
