@@ -49,6 +49,14 @@ func (c *zoneCheck) needsWatching() bool {
 	return c.styles()&^headers.Draft10 != 0 || c.reserved != nil && (c.handler.zone.Settles() || c.reserved.Unconfirmed() || c.reserved.HasSlot())
 }
 
+// markRefused gives a check whose decision does not pass its verdict, and its time to retry.
+func (c *zoneCheck) markRefused(o *Options) {
+	c.verdict, c.retryAfter = telemetry.Refused, o.retryAfter(&c.decision)
+	if c.observing {
+		c.verdict = telemetry.WouldRefuse
+	}
+}
+
 // update takes the decision that a correction gave, if it gave one.
 func (c *zoneCheck) update(d decision.Decision, known bool) {
 	if known {

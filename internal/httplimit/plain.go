@@ -9,7 +9,6 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 )
 
 // This file is the fast path of a plain handler, which most are: a key and fixed rates, counted
@@ -43,7 +42,7 @@ func (h *Handler) decidePlainly(s *requestState, r *http.Request, repl *caddy.Re
 	}
 	c.handler, c.plan, c.key, c.cost = h, z.OwnPlan(), k.Digest, h.options.Cost
 	if !c.decision.Passes() {
-		c.verdict, c.retryAfter = telemetry.Refused, h.options.retryAfter(&c.decision)
+		c.markRefused(&h.options)
 	}
 	z.Reporter.Decided(c.verdict, &c.decision, &k, func() netip.Addr { return key.ClientAddress(r) })
 	return c

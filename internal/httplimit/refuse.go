@@ -17,7 +17,8 @@ import (
 )
 
 func (h *Handler) refuse(w http.ResponseWriter, r *http.Request, c *zoneCheck, from key.Values) error {
-	why := reply.Refusal{Reason: c.reason(), Status: cmp.Or(c.reason().Status(), h.options.Status), RetryAfter: c.retryAfter}
+	reason := c.reason()
+	why := reply.Refusal{Reason: reason, Status: cmp.Or(reason.Status(), h.options.Status), RetryAfter: c.retryAfter}
 	if read, ok := from.(*withFields); ok && read.lacking != nil {
 		why.Reason = why.Naming(read.lacking)
 	}

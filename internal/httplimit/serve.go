@@ -144,15 +144,12 @@ func (h *Handler) decide(s *requestState, r *http.Request, who *client) *zoneChe
 	default:
 		c.decision, c.reserved = z.Limiter.Take(r.Context(), asked)
 	}
-	switch {
-	case c.decision.Outcome == decision.Unlimited:
+	if c.decision.Outcome == decision.Unlimited {
 		*c = zoneCheck{} // the next zone may get the same spare
 		return nil
-	case c.decision.Passes():
-	case c.observing:
-		c.verdict, c.retryAfter = telemetry.WouldRefuse, h.options.retryAfter(&c.decision)
-	default:
-		c.verdict, c.retryAfter = telemetry.Refused, h.options.retryAfter(&c.decision)
+	}
+	if !c.decision.Passes() {
+		c.markRefused(&h.options)
 	}
 	s.add(c, h)
 
