@@ -1,7 +1,11 @@
 // Package memory is the store that keeps one zone's usage in this process.
 //
 // It takes memory as keys arrive and gives it back when they go idle. At its
-// ceiling it forgets keys, which then start again with a full quota.
+// ceiling it forgets keys, which then start again with a full quota. The smallest
+// usage goes first, and of equals the least recently seen, so that invented keys do
+// not push out a customer. A quarter of the table is kept for the keys seen last, or
+// a new key would be forgotten before it could reach its limit. Keys that are banned
+// or at their limit are spared for as long as they fill less than half of it.
 package memory
 
 import (
@@ -32,10 +36,11 @@ type Table struct {
 	// A key's entry in bans lasts as long as its record.
 	bans keymap.Map[BanRecord]
 
-	keys        atomic.Int64
-	sparedBytes atomic.Int64
-	evictions   atomic.Int64
-	evictHand   atomic.Uint32
+	recency         recency
+	keys            atomic.Int64
+	sparedBytes     atomic.Int64
+	evictions       atomic.Int64
+	lastVictimUsage atomic.Int64
 }
 
 // Stats describe a table.
@@ -60,18 +65,18 @@ func (t *Table) Stats() Stats {
 type Store struct {
 	Table    *Table
 	MaxBytes int64
+
+	// Evicted, if set, is called after live keys were evicted, with none of the table's locks held.
+	Evicted func()
 }
 
 // Do implements store.Store, and never fails.
 func (s *Store) Do(op *store.Op, result *store.Result) error {
 	if grew := s.Table.apply(op, result); grew {
-		s.Table.evictDownTo(s.MaxBytes, op.Key)
+		s.makeRoomFor(op.Key)
 	}
 	return nil
 }
-
-// MakeRoom forgets keys if other bytes in the Budget have taken it over the ceiling.
-func (s *Store) MakeRoom() { s.Table.evictDownTo(s.MaxBytes, store.Key{}) }
 
 func (t *Table) hash(key store.Key) uint64 { return maphash.Comparable(t.seed, key) }
 
@@ -144,7 +149,9 @@ func (t *Table) grown(r *record, before int64) (growth int64) {
 // touch keeps what eviction needs to know: that the key was just seen, and for how long to spare it.
 func (t *Table) touch(s *shard, r *record, sparedUntil int64) {
 	s.ticks++
-	r.seen = s.ticks
+	if t.recency.running.Load() {
+		t.recency.see(r, t.keys.Load())
+	}
 	t.spare(r, sparedUntil)
 }
 
@@ -155,6 +162,14 @@ func sparedUntil(op *store.Op, result *store.Result) int64 {
 		until = max(until, outOfQuotaUntil(w, op.Limits.Algorithm.Used(w, result.Readings[i].Reading, result.Now), op.Cost, result.Now))
 	}
 	return until
+}
+
+// limitedUntil is sparedUntil for a record whose usage came from elsewhere.
+func (r *record) limitedUntil(limits *store.Limits, now int64) int64 {
+	var readings [store.MaxWindows]store.Reading
+	peek, result := store.Op{Limits: limits, Cost: 1}, store.Result{Readings: readings[:0]}
+	r.ledger.Apply(&peek, now, &result)
+	return sparedUntil(&peek, &result)
 }
 
 func outOfQuotaUntil(w algorithms.Window, used, cost, now int64) int64 {

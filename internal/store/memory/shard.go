@@ -1,6 +1,7 @@
 package memory
 
 import (
+	"math/bits"
 	"sync"
 	"unsafe"
 
@@ -16,14 +17,14 @@ type shard struct {
 	buckets []*record // its length is a power of two
 	records int32
 	shrinks uint32 // counts the times that buckets has become shorter
-	ticks   uint64 // counts visits and removals, to order records by recency and to tell of changes
+	ticks   uint64 // counts visits and removals, to tell of changes
 	_       [16]byte
 }
 
 type record struct {
 	key         store.Key
 	next        *record
-	seen        uint64 // the shard's ticks at the last visit
+	seen        uint64 // its stamp from the table's recency, or 0
 	sparedUntil int64  // while out of quota or banned; otherwise 0
 	ledger      ledger.Ledger
 }
@@ -73,6 +74,13 @@ func (t *Table) remove(s *shard, link **record) {
 	t.keys.Add(-1)
 	t.Budget.Add(-r.bytes())
 	t.bans.Delete(r.key)
+}
+
+// shrink gives back the buckets of a shard that has lost most of its keys.
+func (t *Table) shrink(s *shard) {
+	if records := int(s.records); 4*records < len(s.buckets) {
+		t.resize(s, min(2*records, 1<<bits.Len(uint(records))))
+	}
 }
 
 func (t *Table) resize(s *shard, size int) {

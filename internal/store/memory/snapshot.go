@@ -104,10 +104,12 @@ func (t *Table) appendRecord(buf []byte, r *record) []byte {
 }
 
 // Load adds a snapshot's keys, as far as the ceiling allows. It adds none unless the checksum holds.
-func (s *Store) Load(snapshot *io.SectionReader, algorithm algorithms.Algorithm) error {
+// The rates are the zone's own, and tell which keys are at their limit.
+func (s *Store) Load(snapshot *io.SectionReader, algorithm algorithms.Algorithm, rates []algorithms.Window) error {
 	if err := checkSnapshot(snapshot, algorithm, s.Table.clock()); err != nil {
 		return err
 	}
+	limits := store.Limits{Algorithm: algorithm}.WithRates(rates)
 	left := snapshot.Size() - headerBytes - checksumBytes
 	keys := bufio.NewReaderSize(io.NewSectionReader(snapshot, headerBytes, left), 2*saveStep)
 	var head [keyBytes + lengthBytes]byte
@@ -129,14 +131,14 @@ func (s *Store) Load(snapshot *io.SectionReader, algorithm algorithms.Algorithm)
 		if _, err := io.ReadFull(keys, encoded); err != nil {
 			return err
 		}
-		if s.loadRecord(store.Key(head[:keyBytes]), encoded, flagged, algorithm) != nil {
+		if s.loadRecord(store.Key(head[:keyBytes]), encoded, flagged, limits) != nil {
 			return errDamaged
 		}
 	}
 	return nil
 }
 
-func (s *Store) loadRecord(key store.Key, encoded []byte, flags uint32, algorithm algorithms.Algorithm) error {
+func (s *Store) loadRecord(key store.Key, encoded []byte, flags uint32, limits *store.Limits) error {
 	var bans BanRecord
 	if flags&historyFlag != 0 {
 		if len(encoded) < historyBytes {
@@ -154,11 +156,11 @@ func (s *Store) loadRecord(key store.Key, encoded []byte, flags uint32, algorith
 		}
 		encoded = encoded[end:]
 	}
-	l, err := ledger.Decode(algorithm, encoded)
+	l, err := ledger.Decode(limits.Algorithm, encoded)
 	if err != nil {
 		return err
 	}
-	s.Table.restore(record{key: key, ledger: *l}, bans)
+	s.Table.restore(record{key: key, ledger: *l}, bans, limits)
 	s.MakeRoom()
 	return nil
 }
@@ -195,7 +197,7 @@ func checkSnapshot(snapshot *io.SectionReader, algorithm algorithms.Algorithm, n
 	return nil
 }
 
-func (t *Table) restore(saved record, bans BanRecord) {
+func (t *Table) restore(saved record, bans BanRecord, limits *store.Limits) {
 	hash := t.hash(saved.key)
 	s := &t.shards[hash%shardCount]
 	s.mu.Lock()
@@ -209,7 +211,5 @@ func (t *Table) restore(saved record, bans BanRecord) {
 	}
 	r := t.insert(s, hash, saved)
 	t.setBanRecord(r.key, bans)
-	if until := r.ledger.BannedUntil(); until > now {
-		t.spare(r, until)
-	}
+	t.spare(r, r.limitedUntil(limits, now))
 }

@@ -30,8 +30,8 @@ func snapshotOf(t testing.TB, s *Store, algorithm algorithms.Algorithm) []byte {
 	return saved.Bytes()
 }
 
-func load(s *Store, saved []byte, algorithm algorithms.Algorithm) error {
-	return s.Load(io.NewSectionReader(bytes.NewReader(saved), 0, int64(len(saved))), algorithm)
+func load(s *Store, saved []byte, algorithm algorithms.Algorithm, rates ...algorithms.Window) error {
+	return s.Load(io.NewSectionReader(bytes.NewReader(saved), 0, int64(len(saved))), algorithm, rates)
 }
 
 func run(s *Store, op store.Op) (result store.Result) {

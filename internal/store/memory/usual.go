@@ -25,7 +25,7 @@ func (s *Store) TakeUsual(key store.Key, limits *store.Limits, cost, amount int6
 	sh.mu.Unlock()
 
 	if growth > 0 {
-		t.evictDownTo(s.MaxBytes, key)
+		s.makeRoomFor(key)
 	}
 	return status, usual
 }
