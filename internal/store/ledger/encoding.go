@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 // The encoding is stored, so it changes only together with formatVersion. It
@@ -23,7 +24,12 @@ const maxTime = 1 << 48
 var ErrCorrupt = errors.New("the key's stored state is corrupt")
 
 // Encode appends the ledger to buf. An empty ledger takes no bytes.
-func (l *Ledger) Encode(buf []byte) []byte {
+func (l *Ledger) Encode(buf []byte) []byte { return l.encode(buf, false) }
+
+// EncodeLong is Encode without the short windows.
+func (l *Ledger) EncodeLong(buf []byte) []byte { return l.encode(buf, true) }
+
+func (l *Ledger) encode(buf []byte, longOnly bool) []byte {
 	if l.Empty() {
 		return buf
 	}
@@ -35,7 +41,7 @@ func (l *Ledger) Encode(buf []byte) []byte {
 	put(formatVersion, int64(l.generation), l.changed, l.bannedUntil)
 	for w := &l.first; w != nil; w = w.next {
 		switch {
-		case l.neededUntil(w) <= l.changed:
+		case l.neededUntil(w) <= l.changed, longOnly && !store.IsLong(w.size):
 		case l.algorithm == algorithms.Counter:
 			put(w.size, w.newest, w.previous, w.amount)
 		default:

@@ -36,6 +36,9 @@ type Table struct {
 	// A key's entry in bans lasts as long as its record.
 	bans keymap.Map[BanRecord]
 
+	// heldLong is whether the table has ever held a long window or a ban.
+	heldLong atomic.Bool
+
 	recency         recency
 	keys            atomic.Int64
 	sparedBytes     atomic.Int64
@@ -118,13 +121,16 @@ func (t *Table) applyToRecord(s *shard, hash uint64, op *store.Op, clock int64, 
 			return false
 		}
 		r := t.insert(s, hash, fresh)
+		t.noteLong(r, clock)
 		t.touch(s, r, sparedUntil(op, result))
 		return true
 	}
 
 	r := *link
 	before := r.bytes()
-	r.ledger.Apply(op, clock, result)
+	if changed := r.ledger.Apply(op, clock, result); changed {
+		t.noteLong(r, clock)
+	}
 	growth := t.grown(r, before)
 	if r.ledger.Empty() && (op.Kind == store.Reset || t.isIdle(r, clock)) {
 		t.remove(s, link)

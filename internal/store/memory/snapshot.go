@@ -52,7 +52,11 @@ func (u Unusable) Error() string { return string(u) }
 const errDamaged = Unusable("it is cut short or damaged")
 
 // Changes returns a number that moves on whenever a snapshot would differ from the last.
-func (t *Table) Changes() (sum uint64) {
+// With longOnly it is 0 until the table has held a long window or a ban.
+func (t *Table) Changes(longOnly bool) (sum uint64) {
+	if longOnly && !t.heldLong.Load() {
+		return 0
+	}
 	for i := range t.shards {
 		s := &t.shards[i]
 		s.mu.Lock()
@@ -63,16 +67,19 @@ func (t *Table) Changes() (sum uint64) {
 }
 
 // Save writes a snapshot of the keys' usage and bans. It holds no lock for long, or while it
-// writes, so each key is as it was at some time during the saving.
-func (t *Table) Save(w io.Writer, algorithm algorithms.Algorithm) error {
+// writes, so each key is as it was at some time during the saving. With longOnly it leaves out
+// short windows, and the keys that have nothing else.
+func (t *Table) Save(w io.Writer, algorithm algorithms.Algorithm, longOnly bool) error {
 	checksum := crc32.NewIEEE()
 	buf := append(make([]byte, 0, 4*saveStep), snapshotMagic...)
 	buf = binary.LittleEndian.AppendUint64(append(buf, snapshotVersion, byte(algorithm)), uint64(t.clock()))
 	for i := range t.shards {
 		s, at := &t.shards[i], cursor{}
 		for more := true; more; {
-			more = t.walkStep(s, &at, func(r *record, _ int64) (enough bool) {
-				buf = t.appendRecord(buf, r)
+			more = t.walkStep(s, &at, func(r *record, now int64) (enough bool) {
+				if !longOnly || t.isLong(r, now) {
+					buf = t.appendRecord(buf, r, longOnly)
+				}
 				return len(buf) >= 2*saveStep
 			})
 			if len(buf) >= saveStep {
@@ -87,7 +94,7 @@ func (t *Table) Save(w io.Writer, algorithm algorithms.Algorithm) error {
 	return err
 }
 
-func (t *Table) appendRecord(buf []byte, r *record) []byte {
+func (t *Table) appendRecord(buf []byte, r *record, longOnly bool) []byte {
 	buf = binary.LittleEndian.AppendUint32(append(buf, r.key[:]...), 0)
 	start, flag := len(buf), uint32(0)
 	bans := t.bans.Load(r.key)
@@ -98,7 +105,11 @@ func (t *Table) appendRecord(buf []byte, r *record) []byte {
 		text := bans.Address.String()
 		buf, flag = append(append(buf, byte(len(text))), text...), flag|addressFlag
 	}
-	buf = r.ledger.Encode(buf)
+	if longOnly {
+		buf = r.ledger.EncodeLong(buf)
+	} else {
+		buf = r.ledger.Encode(buf)
+	}
 	binary.LittleEndian.PutUint32(buf[start-lengthBytes:], uint32(len(buf)-start)|flag)
 	return buf
 }
@@ -210,6 +221,8 @@ func (t *Table) restore(saved record, bans BanRecord, limits *store.Limits) {
 		return
 	}
 	r := t.insert(s, hash, saved)
+	s.ticks++
 	t.setBanRecord(r.key, bans)
+	t.noteLong(r, now)
 	t.spare(r, r.limitedUntil(limits, now))
 }

@@ -24,7 +24,7 @@ func storeAt(now *int64) *Store {
 
 func snapshotOf(t testing.TB, s *Store, algorithm algorithms.Algorithm) []byte {
 	var saved bytes.Buffer
-	if err := s.Table.Save(&saved, algorithm); err != nil {
+	if err := s.Table.Save(&saved, algorithm, false); err != nil {
 		t.Fatal(err)
 	}
 	return saved.Bytes()
@@ -142,7 +142,7 @@ func TestNoKeyIsMissedWhileTheTableGrowsOrShrinks(t *testing.T) {
 			each(store.Reset, lasting, lasting+passing)
 			s.Table.Sweep()
 		}
-	}), algorithms.Log)
+	}), algorithms.Log, false)
 
 	loaded := storeAt(&now)
 	if err := load(loaded, saved, algorithms.Log); err != nil || s.Table.shards[0].shrinks == 0 {

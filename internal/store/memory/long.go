@@ -1,0 +1,13 @@
+package memory
+
+// isLong reports whether a record has a long window, a ban or a history of bans.
+func (t *Table) isLong(r *record, now int64) bool {
+	return r.ledger.HasLongUsage(now) || r.ledger.BannedUntil() > now || t.bans.Load(r.key).Ends > now
+}
+
+// noteLong follows any change that can give a record its first long window or ban.
+func (t *Table) noteLong(r *record, now int64) {
+	if !t.heldLong.Load() && t.isLong(r, now) {
+		t.heldLong.Store(true)
+	}
+}
