@@ -26,7 +26,9 @@ func IsSize(size int64) bool { return size == Day || size == Month }
 // Calendar is that of one time zone, and nil is that of UTC. It is safe for concurrent use.
 type Calendar struct {
 	location   *time.Location
-	day, month atomic.Pointer[Bounds] // the last that were asked for
+	offset     int64                    // by how much the clock of its times is behind the system's
+	day, month atomic.Pointer[Bounds]   // the last that were asked for
+	shifted    atomic.Pointer[Calendar] // likewise
 }
 
 var utc = &Calendar{location: time.UTC}
@@ -49,6 +51,22 @@ func (c *Calendar) String() string {
 		c = utc
 	}
 	return c.location.String()
+}
+
+// Shifted returns the same periods as they lie on a clock that is offset milliseconds behind the system's.
+func (c *Calendar) Shifted(offset int64) *Calendar {
+	if offset == 0 {
+		return c
+	}
+	if c == nil {
+		c = utc
+	}
+	shifted := c.shifted.Load()
+	if shifted == nil || shifted.offset != c.offset+offset {
+		shifted = &Calendar{location: c.location, offset: c.offset + offset}
+		c.shifted.Store(shifted)
+	}
+	return shifted
 }
 
 // Bounds are the starts of four periods in a row.
@@ -78,12 +96,12 @@ func (c *Calendar) Start(size, now int64) int64 { return c.Around(size, now)[1] 
 func (c *Calendar) End(size, now int64) int64 { return c.Around(size, now)[2] }
 
 func (c *Calendar) findBounds(size, now int64) *Bounds {
-	year, month, day := time.UnixMilli(now).In(c.location).Date()
+	year, month, day := time.UnixMilli(now + c.offset).In(c.location).Date()
 	startOf := func(periodsLater int) int64 {
 		if size == Month {
-			return c.firstMoment(year, month+time.Month(periodsLater), 1)
+			return c.firstMoment(year, month+time.Month(periodsLater), 1) - c.offset
 		}
-		return c.firstMoment(year, month, day+periodsLater)
+		return c.firstMoment(year, month, day+periodsLater) - c.offset
 	}
 	// Where clocks are set back across midnight, a date shows for a while in the period beside its own.
 	this := 0

@@ -61,3 +61,27 @@ func TestTheReservedSizesArePinned(t *testing.T) {
 		t.Error("stored keys have other sizes")
 	}
 }
+
+func TestAShiftedCalendarHasItsPeriodsOnAClockThatIsBehind(t *testing.T) {
+	berlin, _ := Of("Europe/Berlin")
+	now := time.Date(2025, 3, 29, 20, 0, 0, 0, time.UTC).UnixMilli()
+	for _, c := range []*Calendar{nil, berlin} {
+		if c.Shifted(0) != c {
+			t.Errorf("%s: no offset gives another calendar", c)
+		}
+		for _, offset := range []int64{1500, 5 * hour, -30 * hour, 1000 * hour} {
+			for _, size := range []int64{Day, Month} {
+				want := *c.Around(size, now+offset)
+				for i := range want {
+					want[i] -= offset
+				}
+				if shifted := c.Shifted(offset); *shifted.Around(size, now) != want || shifted.String() != c.String() {
+					t.Errorf("%s by %d: got %v in %s; want %v", c, offset, *shifted.Around(size, now), shifted, want)
+				}
+			}
+		}
+		if allocations := testing.AllocsPerRun(10, func() { c.Shifted(hour).End(Day, now) }); allocations != 0 {
+			t.Errorf("%s: the same shift again takes %v allocations", c, allocations)
+		}
+	}
+}

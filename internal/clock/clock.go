@@ -9,8 +9,10 @@ var (
 )
 
 // Monotonic does not follow steps of the system clock.
-func Monotonic() int64 {
-	return (startedNanos + int64(time.Since(started))) / int64(time.Millisecond)
+func Monotonic() int64 { return monotonicAfter(time.Since(started)) }
+
+func monotonicAfter(elapsed time.Duration) int64 {
+	return (startedNanos + int64(elapsed)) / int64(time.Millisecond)
 }
 
 // Injected, if a test sets it before it loads a config, is the clock of every zone and store.
