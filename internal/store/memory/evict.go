@@ -104,7 +104,7 @@ func (t *Table) sampleShard(s *shard, search *sample) (freed bool) {
 	if s.records == 0 {
 		return false
 	}
-	now := t.clock()
+	now := t.now(s)
 
 	start, enough := rand.IntN(len(s.buckets)), search.records+shardSample
 	for i := 0; i < len(s.buckets) && search.records < enough; i++ {
@@ -133,7 +133,7 @@ func (t *Table) removeVictim(search *sample) (evicted bool) {
 	s := &t.shards[hash%shardCount]
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	link, now := s.find(hash, search.victim), t.clock()
+	link, now := s.find(hash, search.victim), t.now(s)
 	if link == nil || !search.mayEvict(*link, now) || search.rank.below(t.rank(*link, now)) {
 		return false
 	}

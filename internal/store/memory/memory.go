@@ -6,6 +6,9 @@
 // not push out a customer. A quarter of the table is kept for the keys seen last, or
 // a new key would be forgotten before it could reach its limit. Keys that are banned
 // or at their limit are spared for as long as they fill less than half of it.
+//
+// Sliding windows and bans count by the table's clock, which never steps. Calendar
+// windows follow the system's, and snapshots are dated by it.
 package memory
 
 import (
@@ -13,6 +16,7 @@ import (
 	"sync/atomic"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/ledger"
@@ -26,6 +30,10 @@ type Table struct {
 	seed   maphash.Seed // clients can choose digests, but not their place here
 	clock  func() int64
 
+	// Offset returns how far the system's clock is ahead when the table's shows now. An owner
+	// whose clock is not the node's replaces it before the table is used.
+	Offset func(now int64) int64
+
 	// Budget counts the keys' bytes, and all else that the node keeps for the zone.
 	Budget keymap.Budget
 
@@ -38,6 +46,9 @@ type Table struct {
 
 	// heldLong is whether the table has ever held a long window or a ban.
 	heldLong atomic.Bool
+
+	// stepped is whether the system's clock has ever differed from the table's.
+	stepped atomic.Bool
 
 	recency         recency
 	keys            atomic.Int64
@@ -53,8 +64,8 @@ type Stats struct {
 
 // NewTable returns an empty table that reads the given clock, in Unix
 // milliseconds. Its owner calls Sweep to free idle keys.
-func NewTable(clock func() int64) *Table {
-	t := &Table{seed: maphash.MakeSeed(), clock: clock}
+func NewTable(now func() int64) *Table {
+	t := &Table{seed: maphash.MakeSeed(), clock: now, Offset: clock.OffsetAt}
 	t.inFlight.Budget, t.bans.Budget = &t.Budget, &t.Budget
 	return t
 }
@@ -88,8 +99,14 @@ func (t *Table) apply(op *store.Op, result *store.Result) (grew bool) {
 	s := &t.shards[hash%shardCount]
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// Read under the lock, or a sweep could drop what still counts at this time.
-	clock := t.clock()
+	clock := t.now(s)
+	if t.stepped.Load() && op.Kind != store.Reset && hasCalendarWindow(op.Limits) {
+		return t.applyShifted(s, hash, op, clock, result)
+	}
+	return t.dispatch(s, hash, op, clock, result)
+}
+
+func (t *Table) dispatch(s *shard, hash uint64, op *store.Op, clock int64, result *store.Result) (grew bool) {
 	switch {
 	case op.BanTerms != nil:
 		return t.applyBan(s, hash, op, clock, result)

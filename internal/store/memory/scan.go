@@ -19,7 +19,7 @@ func (t *Table) walkStep(s *shard, at *cursor, visit func(r *record, now int64) 
 	defer runtime.Gosched() // or requests would wait for the scheduler to step in
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	now := t.clock()
+	now := t.now(s)
 	// Growing moves keys only to later buckets. Shrinking can move one behind the cursor.
 	if at.shrinks != s.shrinks {
 		*at = cursor{shrinks: s.shrinks}

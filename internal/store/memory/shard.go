@@ -18,7 +18,9 @@ type shard struct {
 	records int32
 	shrinks uint32 // counts the times that buckets has become shorter
 	ticks   uint64 // counts visits and removals, to tell of changes
-	_       [16]byte
+
+	offset     int64 // of the system's clock, by which the calendar windows are dated
+	offsetSeen int64 // the last time that it was found to hold
 }
 
 type record struct {

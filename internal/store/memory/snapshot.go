@@ -23,7 +23,7 @@ import (
 //	address   length 1, and text such as 192.0.2.1/32; bit 31 tells of it
 //	end       CRC-32 (IEEE) of all before it 4
 //
-// A key can appear twice, and then the later one counts.
+// All times are on the system's clock. A key can appear twice, and then the later one counts.
 const (
 	snapshotMagic   = "SRLCOUNT"
 	snapshotVersion = 1
@@ -60,6 +60,7 @@ func (t *Table) Changes(longOnly bool) (sum uint64) {
 	for i := range t.shards {
 		s := &t.shards[i]
 		s.mu.Lock()
+		t.follow(s, t.clock())
 		sum += s.ticks
 		s.mu.Unlock()
 	}
@@ -72,13 +73,13 @@ func (t *Table) Changes(longOnly bool) (sum uint64) {
 func (t *Table) Save(w io.Writer, algorithm algorithms.Algorithm, longOnly bool) error {
 	checksum := crc32.NewIEEE()
 	buf := append(make([]byte, 0, 4*saveStep), snapshotMagic...)
-	buf = binary.LittleEndian.AppendUint64(append(buf, snapshotVersion, byte(algorithm)), uint64(t.clock()))
+	buf = binary.LittleEndian.AppendUint64(append(buf, snapshotVersion, byte(algorithm)), uint64(t.systemTime()))
 	for i := range t.shards {
 		s, at := &t.shards[i], cursor{}
 		for more := true; more; {
 			more = t.walkStep(s, &at, func(r *record, now int64) (enough bool) {
 				if !longOnly || t.isLong(r, now) {
-					buf = t.appendRecord(buf, r, longOnly)
+					buf = t.appendRecord(buf, r, now, s.offset, longOnly)
 				}
 				return len(buf) >= 2*saveStep
 			})
@@ -94,10 +95,13 @@ func (t *Table) Save(w io.Writer, algorithm algorithms.Algorithm, longOnly bool)
 	return err
 }
 
-func (t *Table) appendRecord(buf []byte, r *record, longOnly bool) []byte {
+func (t *Table) appendRecord(buf []byte, r *record, now, offset int64, longOnly bool) []byte {
 	buf = binary.LittleEndian.AppendUint32(append(buf, r.key[:]...), 0)
 	start, flag := len(buf), uint32(0)
-	bans := t.bans.Load(r.key)
+	l, bans := &r.ledger, t.bans.Load(r.key)
+	if offset != 0 {
+		l, bans = l.Shifted(offset, now), bans.shifted(offset)
+	}
 	if bans.Bans > 0 {
 		buf, flag = binary.LittleEndian.AppendUint64(append(buf, bans.Bans), uint64(bans.Ends)), historyFlag
 	}
@@ -106,9 +110,9 @@ func (t *Table) appendRecord(buf []byte, r *record, longOnly bool) []byte {
 		buf, flag = append(append(buf, byte(len(text))), text...), flag|addressFlag
 	}
 	if longOnly {
-		buf = r.ledger.EncodeLong(buf)
+		buf = l.EncodeLong(buf)
 	} else {
-		buf = r.ledger.Encode(buf)
+		buf = l.Encode(buf)
 	}
 	binary.LittleEndian.PutUint32(buf[start-lengthBytes:], uint32(len(buf)-start)|flag)
 	return buf
@@ -117,7 +121,7 @@ func (t *Table) appendRecord(buf []byte, r *record, longOnly bool) []byte {
 // Load adds a snapshot's keys, as far as the ceiling allows. It adds none unless the checksum holds.
 // The rates are the zone's own, and tell which keys are at their limit.
 func (s *Store) Load(snapshot *io.SectionReader, algorithm algorithms.Algorithm, rates []algorithms.Window) error {
-	if err := checkSnapshot(snapshot, algorithm, s.Table.clock()); err != nil {
+	if err := checkSnapshot(snapshot, algorithm, s.Table.systemTime()); err != nil {
 		return err
 	}
 	limits := store.Limits{Algorithm: algorithm}.WithRates(rates)
@@ -216,7 +220,10 @@ func (t *Table) restore(saved record, bans BanRecord, limits *store.Limits) {
 	if link := s.find(hash, saved.key); link != nil {
 		t.remove(s, link)
 	}
-	now := t.clock()
+	now := t.now(s)
+	if s.offset != 0 {
+		saved.ledger, bans = *saved.ledger.Shifted(-s.offset, now+s.offset), bans.shifted(-s.offset)
+	}
 	if max(saved.ledger.Expires(), bans.Ends) <= now {
 		return
 	}

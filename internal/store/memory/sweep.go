@@ -17,7 +17,7 @@ func (t *Table) Sweep() {
 func (t *Table) sweep(s *shard, from int) (more bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	now := t.clock()
+	now := t.now(s)
 
 	for i := from; i < min(from+sweepStep, len(s.buckets)); i++ {
 		for link := &s.buckets[i]; *link != nil; {

@@ -2,6 +2,7 @@ package memory
 
 import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -16,6 +17,12 @@ func (s *Store) TakeUsual(key store.Key, limits *store.Limits, cost, amount int6
 	sh.mu.Lock()
 	if link := sh.find(hash, key); link != nil {
 		r, clock := *link, t.clock()
+		if calendar.IsSize(limits.Windows[0].Size) {
+			if t.follow(sh, clock); sh.offset != 0 {
+				shifted := sh.shifted(limits)
+				limits = &shifted
+			}
+		}
 		before := r.bytes()
 		if status, usual = r.ledger.TakeUsual(limits, cost, amount, clock); usual {
 			growth = t.grown(r, before)
