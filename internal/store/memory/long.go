@@ -6,8 +6,9 @@ func (t *Table) isLong(r *record, now int64) bool {
 }
 
 // noteLong follows any change that can give a record its first long window or ban.
+// A history begins with a ban, so it need not be looked up.
 func (t *Table) noteLong(r *record, now int64) {
-	if !t.heldLong.Load() && t.isLong(r, now) {
+	if !t.heldLong.Load() && (r.ledger.BannedUntil() > now || r.ledger.HasLongUsage(now)) {
 		t.heldLong.Store(true)
 	}
 }

@@ -230,6 +230,8 @@ func (t *Table) restore(saved record, bans BanRecord, limits *store.Limits) {
 	r := t.insert(s, hash, saved)
 	s.ticks++
 	t.setBanRecord(r.key, bans)
-	t.noteLong(r, now)
+	if t.isLong(r, now) {
+		t.heldLong.Store(true)
+	}
 	t.spare(r, r.limitedUntil(limits, now))
 }
