@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"math/rand/v2"
 	"net"
@@ -31,12 +32,11 @@ func (o *Options) dial(ctx context.Context, address string, login Login) (*gored
 	if strings.HasPrefix(address, "/") {
 		network = "unix"
 	}
-	socket, err := new(net.Dialer).DialContext(ctx, network, address)
-	if err != nil {
-		return nil, err
+	host, _, _ := net.SplitHostPort(address)
+	conn, err := o.dialAs(ctx, network, address, host)
+	if configured := o.configuredHostFor(err); configured != "" {
+		conn, err = o.dialAs(ctx, network, address, configured)
 	}
-	context.AfterFunc(ctx, func() { _ = socket.Close() })
-	conn, err := o.secure(ctx, socket, address)
 	if err != nil {
 		return nil, err
 	}
@@ -63,15 +63,40 @@ func (o *Options) dial(ctx context.Context, address string, login Login) (*gored
 	}, nil
 }
 
-func (o *Options) secure(ctx context.Context, socket net.Conn, address string) (net.Conn, error) {
+// dialAs connects to address. With TLS, the server must prove that it is host, or else server_name if that is set.
+func (o *Options) dialAs(ctx context.Context, network, address, host string) (net.Conn, error) {
+	socket, err := new(net.Dialer).DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(ctx, func() { _ = socket.Close() })
 	if o.TLS == nil {
 		return socket, nil
 	}
-	host, _, _ := net.SplitHostPort(address)
 	config := o.TLS.Clone()
 	config.ServerName = cmp.Or(config.ServerName, host)
 	conn := tls.Client(socket, config)
-	return watchableTLS{conn, socket.(syscall.Conn)}, conn.HandshakeContext(ctx)
+	if err := conn.HandshakeContext(ctx); err != nil {
+		_ = socket.Close()
+		return nil, err
+	}
+	return watchableTLS{conn, socket.(syscall.Conn)}, nil
+}
+
+// configuredHostFor returns a configured host that is named by the certificate which err
+// refuses, or "". Clusters and Sentinels announce IP addresses, which certificates seldom have.
+// Nothing of that certificate is verified yet, so it only picks the name for another handshake.
+func (o *Options) configuredHostFor(err error) string {
+	mismatch, ok := errors.AsType[x509.HostnameError](err)
+	if !ok || o.TLS.ServerName != "" {
+		return ""
+	}
+	for _, address := range o.Addresses {
+		if host, _, _ := net.SplitHostPort(address); mismatch.Certificate.VerifyHostname(host) == nil {
+			return host
+		}
+	}
+	return ""
 }
 
 // watchableTLS lets go-redis look at the socket before it sends a call, to see
