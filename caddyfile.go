@@ -13,7 +13,6 @@ import (
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
-	"go.uber.org/zap"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
@@ -60,7 +59,7 @@ import (
 //
 //		memory {
 //			max_size <size>
-//			persist  [<directory>]
+//			persist  [<directory> | off]
 //		}
 //		redis <url | host:port>... {
 //			cluster
@@ -82,6 +81,7 @@ import (
 //		postgres <url> {
 //			table   <name>
 //			durable
+//			unlogged
 //			timeout <duration>
 //		}
 //		on_error local | allow | deny
@@ -184,22 +184,20 @@ func parseDirective(helper httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, e
 		return nil, err
 	}
 
-	seen, _ := helper.State[moduleName].(map[string]*definition)
-	if seen == nil {
-		seen = map[string]*definition{}
-		helper.State[moduleName] = seen
+	names, _ := helper.State[moduleName].(*caddyfileNames)
+	if names == nil {
+		names = newCaddyfileNames(helper.IsNamedRoute())
+		helper.State[moduleName] = names
 	}
 	if h.Zone == "" {
-		// The name goes into the JSON, where one directive may become several
-		// handlers. Named routes have a State of their own, so they are set apart.
-		name := zone.derivedName(fmt.Sprint(asJSON(matcher), helper.IsNamedRoute()))
-		h.Zone = unusedName(name, seen, zap.String("file", p.Root.File), zap.Int("line", p.Root.Line))
-	} else if earlier := seen[h.Zone]; earlier != nil {
-		if err := zone.conflict(h.Zone, earlier); err != nil {
-			return nil, p.Locate(err)
-		}
+		// The name goes into the JSON, where one directive may become several handlers.
+		h.Zone, err = names.derive(zone, asJSON(matcher), p.Root)
+	} else {
+		err = names.declare(h.Zone, zone)
 	}
-	seen[h.Zone] = zone
+	if err != nil {
+		return nil, p.Locate(err)
+	}
 	return helper.NewRoute(matcher, h), nil
 }
 

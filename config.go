@@ -33,8 +33,11 @@ const moduleName = "sliding_ratelimit"
 type Handler struct {
 	// The name that identifies the counts across reloads and nodes: 1 to 64
 	// letters, digits, _ or -. Handlers with one name share counts, and may
-	// differ only in cost, max_body, headers, response, status and jitter. Default: a
-	// name derived from the matcher, key, algorithm and window sizes.
+	// differ only in cost, max_body, headers, response, status and jitter.
+	// It is required if a window, here or in a plan, is longer than a day, as
+	// `calendar-month` is. The error then gives the derived name, which keeps any counts.
+	// Default: a name derived from the matcher, key, algorithm and window sizes, so
+	// that the counts start afresh when one of those changes.
 	Zone string `json:"zone,omitempty"`
 
 	// The total cost allowed in any span of `window`, from 0 to 10^12.

@@ -43,6 +43,9 @@ func (*Handler) CaddyModule() caddy.ModuleInfo {
 // Provision checks the config and joins its zone. It touches no network, and
 // changes nothing that a running config can see.
 func (h *Handler) Provision(ctx caddy.Context) (err error) {
+	if err := checkImports(ctx, h.Zone); err != nil {
+		return err
+	}
 	defer func() {
 		if err != nil && h.Zone != "" {
 			err = fmt.Errorf("zone %s: %w", h.Zone, err)

@@ -80,3 +80,13 @@ func TestJSONHandlersMayDifferOnlyInsideNot(t *testing.T) {
 	err := caddy.Load(f.WithRoutes("["+except("/a")+","+except("/a")+"]"), true)
 	equal(t, "whether equal ones are refused", err != nil && strings.Contains(err.Error(), "give each a zone"), true)
 }
+
+func TestDerivedNamesThatAreWrittenOutDrawNoWarning(t *testing.T) {
+	f := newFixture(t)
+	first, second := zoneOf("auto_e5b5a7b7", "1/30d"), zoneOf("auto_e5b5a7b7_2", "1/30d")
+	f.LoadSites(f.Site("a.example", first) + f.Site("b.example", second))
+	f.Expect("200 429", "http://b.example/")
+	f.LoadSites(f.Site("renamed.example", second))
+	f.Expect("429", "http://renamed.example/")
+	equal(t, "warnings", f.Logged("give each a zone"), 0)
+}

@@ -19,6 +19,8 @@ type Survey struct {
 	servers map[*caddyhttp.Server]*server // those with limiters
 	places  map[caddyhttp.MiddlewareHandler]*Place
 
+	declared map[string][]declaration // by zone, once a derived name has needed it
+
 	built, simulated sync.Once
 	incomplete       bool // a route's handlers were not provisioned
 }

@@ -3,6 +3,7 @@ package setting
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/caddyconfig/caddyfile"
@@ -42,6 +43,19 @@ func (l *Line) Wrap(err error) error {
 	d.Next()
 	return placedError{d.WrapErr(err)}
 }
+
+// Import returns the place of the import that brought the line in, and the name of the
+// snippet unless it imports a file. Both are empty for a line that is not imported.
+func (l *Line) Import() (place, snippet string) {
+	// Caddy tells of imports only in its errors.
+	match := lastImport.FindStringSubmatch(l.Wrap(errors.New("")).Error())
+	if match == nil {
+		return "", ""
+	}
+	return match[1], match[2]
+}
+
+var lastImport = regexp.MustCompile(`^.*(?:import chain \['|',')(.*:\d+) \(import ?(.*)\)'\]$`)
 
 // Expect checks that the line has so many values and no block. It quotes no value,
 // which may be a secret.
