@@ -38,7 +38,8 @@ func (d *definition) longWindow() string {
 	return ""
 }
 
-// errUnnamed refuses a long window without a zone. The advice has the derived names.
+// errUnnamed refuses a long window without a zone. The advice has the derived names, in
+// backquotes, since Caddy's log and caddy reload escape double quotes.
 func errUnnamed(window, advice string) error {
 	return fmt.Errorf("a window longer than a day (%s) needs a zone, or an edit could orphan its counts; to keep any that it has, %s "+
 		"(another name starts afresh, and leaves these counts to the next equal limiter without a zone)", window, advice)
@@ -99,7 +100,7 @@ func (n *caddyfileNames) derive(d *definition, matcher string, l *setting.Line) 
 		}
 	}
 	if window != "" {
-		return "", l.Wrap(errUnnamed(window, fmt.Sprintf(`add "zone %s" to its block`, name)))
+		return "", l.Wrap(errUnnamed(window, fmt.Sprintf("add `zone %s` to its block", name)))
 	}
 	if number > 1 {
 		warnOfNumber(name, zap.String("file", l.File), zap.Int("line", l.Line))
@@ -120,7 +121,7 @@ func (a *app) nameFor(ctx caddy.Context, d *definition) (string, error) {
 		return a.definitions[name] != nil || a.survey.CouldHaveComeFirst(ctx, name)
 	})
 	if window := d.longWindow(); window != "" {
-		return "", fmt.Errorf("zone %s: %w", name, errUnnamed(window, fmt.Sprintf(`add "zone": %q to the handler`, name)))
+		return "", fmt.Errorf("zone %s: %w", name, errUnnamed(window, fmt.Sprintf("add `\"zone\": %q` to the handler", name)))
 	}
 	if number > 1 {
 		warnOfNumber(name)
@@ -262,14 +263,14 @@ func adviseOnImports(imports []importedLimiter) string {
 		if once {
 			name = of[0].Name
 		}
-		zones = append(zones, fmt.Sprintf(`"zone %s" to the limiter at %s`, name, of[0].Place))
+		zones = append(zones, fmt.Sprintf("`zone %s` to the limiter at %s", name, of[0].Place))
 	}
 	advice := "add " + strings.Join(zones, ", ")
 	if once {
 		return advice
 	}
 
-	source := cmp.Or(imports[0].Snippet, "<file>")
+	source := cmp.Or(imports[0].Snippet, "...")
 	var lines []string
 	for _, ofOneLine := range groupBy(imports, func(l importedLimiter) string { return l.Import }) {
 		var uses []string
@@ -280,10 +281,10 @@ func adviseOnImports(imports []importedLimiter) string {
 			}
 			uses = append(uses, strings.Join(names, " "))
 		}
-		line := fmt.Sprintf(`"import %s %s" at %s`, source, uses[0], ofOneLine[0].Import)
+		line := fmt.Sprintf("`import %s %s` at %s", source, uses[0], ofOneLine[0].Import)
 		if len(uses) > 1 { // Caddy does not tell where the outer imports are
-			line = fmt.Sprintf(`"import %s {args[:]}" at %s, which is itself imported, so give those imports %s in the order of the sites and then of the named routes`,
-				source, ofOneLine[0].Import, `"`+strings.Join(uses, `", "`)+`"`)
+			line = fmt.Sprintf("`import %s {args[:]}` at %s, which is itself imported, so give those imports `%s` in the order of the sites and then of the named routes",
+				source, ofOneLine[0].Import, strings.Join(uses, "`, `"))
 		}
 		lines = append(lines, line)
 	}

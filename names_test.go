@@ -62,7 +62,7 @@ func TestFollowingTheErrorsLeavesEveryLimiterItsName(t *testing.T) {
 		}
 		sliding_ratelimit 7/1m
 	}`, "\n")
-	advice := regexp.MustCompile(`"((zone|import) [^"]+)"[^"]*? at Caddyfile:(\d+)`)
+	advice := regexp.MustCompile("`((zone|import) [^`]+)`[^`]*? at Caddyfile:([0-9]+)")
 	for range 3 {
 		_, refusal := zonesOf(t, strings.Join(lines, "\n"))
 		if !advice.MatchString(refusal) {
@@ -98,9 +98,9 @@ func TestALimiterInAnImportedFileIsToldItsNames(t *testing.T) {
 		}
 	}
 	write("")
-	expect(site(8081, ""), `add "zone auto_e5b5a7b7" to the limiter at `+file+":1")
-	expect(site(8081, "")+site(8082, ""), `add "zone {args[0]}" to the limiter at `+file+
-		`:1, and write "import <file> auto_e5b5a7b7" at Caddyfile:2, "import <file> auto_e5b5a7b7_2" at Caddyfile:5`)
+	expect(site(8081, ""), "add `zone auto_e5b5a7b7` to the limiter at "+file+":1")
+	expect(site(8081, "")+site(8082, ""), "add `zone {args[0]}` to the limiter at "+file+
+		":1, and write `import ... auto_e5b5a7b7` at Caddyfile:2, `import ... auto_e5b5a7b7_2` at Caddyfile:5")
 
 	write("zone {args[0]}")
 	zones, _ := zonesOf(t, site(8081, "auto_e5b5a7b7")+site(8082, "auto_e5b5a7b7_2"))
