@@ -14,11 +14,10 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/httplimit"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/persist"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
@@ -31,7 +30,8 @@ type app struct {
 	zones       map[string]*httplimit.Group
 	definitions map[string]*definition
 	links       map[linkID]*shared.Store
-	files       map[string][]*persist.File // by zone
+	longWindows map[*shared.Store]bool // whether any of the store's zones has one
+	files       map[string]*zoneFiles  // by zone
 	survey      routeinfo.Survey
 	zoneNames   []string        // of all zones, once a usage handler has needed them
 	derived     map[string]bool // the names derived from JSON, each with its matchers
@@ -44,7 +44,8 @@ func (*app) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: moduleName, New: func() caddy.Module {
 		return &app{
 			zones: map[string]*httplimit.Group{}, definitions: map[string]*definition{},
-			links: map[linkID]*shared.Store{}, files: map[string][]*persist.File{}, derived: map[string]bool{},
+			links: map[linkID]*shared.Store{}, longWindows: map[*shared.Store]bool{},
+			files: map[string]*zoneFiles{}, derived: map[string]bool{},
 		}
 	}}
 }
@@ -102,8 +103,10 @@ func (a *app) newZone(name string, d *definition) (*httplimit.Group, error) {
 		if err != nil {
 			return nil, err
 		}
+		a.longWindows[r.Shared] = a.longWindows[r.Shared] || slices.ContainsFunc(d.Sizes(), store.IsLong)
 	}
-	var newState, newOverrides bool
+	var newState bool
+	var newOverrides *override.Table
 	id := stateID{name, d.Algorithm}
 	sweeper := keep(a, sweeperID{}, limiter.NewSweeper, (*limiter.Sweeper).Close)
 	r.State = keep(a, id, func() *limiter.State {
@@ -117,40 +120,29 @@ func (a *app) newZone(name string, d *definition) (*httplimit.Group, error) {
 			table := override.NewShared(r.Shared, shared.Keyspace{Zone: name, Algorithm: d.Algorithm}, r.Clock, r.State.Wake)
 			if running := runningApp().zones[name]; running != nil {
 				table.Inherit(running.Limiter.Overrides) // a store's block is often changed during an outage
+			} else {
+				newOverrides = table
 			}
 			return table
-		}, nil)
+		}, (*override.Table).Close)
 	} else {
 		r.Overrides = keep(a, memoryOverridesID(name), func() *override.Table {
-			newOverrides = true
-			return override.New(r.Clock)
+			newOverrides = override.New(r.Clock)
+			return newOverrides
 		}, nil)
 	}
-	if d.persist {
-		directory, err := d.persistDirectory()
+	if d.persist != persistOff {
+		files, err := a.openFiles(name, d, r.State.Table)
 		if err != nil {
 			return nil, err
 		}
-		a.addFile(name, persist.Counts(directory, name, d.Algorithm, memory.Store{Table: r.State.Table, MaxBytes: d.MaxBytes}), newState)
-		if r.Shared == nil {
-			r.SaveOverrides = a.addFile(name, persist.Overrides(directory, name, r.Overrides), newOverrides).SaveSoon
-		}
+		files.load(newState, newOverrides)
+		a.files[name], r.SaveChange = files, files.saveChange
 	}
 	r.History = keep(a, historyID(name), func() *telemetry.History { return telemetry.NewHistory(name) }, nil)
 	z := zone.New(name, &d.Rules, r)
 	a.releases = append(a.releases, z.Close)
 	return httplimit.NewGroup(z), nil
-}
-
-// addFile gives a zone the file, or an earlier config's at that path. It loads only
-// content that is new, since a running zone knows better than its file.
-func (a *app) addFile(name string, file *persist.File, isNew bool) *persist.File {
-	file = keep(a, fileID(file.Path()), func() *persist.File { return file }, (*persist.File).Close)
-	if isNew {
-		file.Load()
-	}
-	a.files[name] = append(a.files[name], file)
-	return file
 }
 
 // link returns the one store that all zones with an equal block share.
@@ -185,8 +177,8 @@ func emitter(ctx caddy.Context, events *caddyevents.App) func(string, map[string
 func (a *app) Start() error {
 	for _, name := range a.Names() {
 		z, file := a.zones[name], zap.Skip()
-		if a.files[name] != nil {
-			file = zap.String("file", a.files[name][0].Path())
+		if a.files[name].expectsCounts() {
+			file = zap.String("file", a.files[name].counts.Path())
 		}
 		a.out.Logger.Info("zone ready", zap.String("zone", name), zap.String("store", z.Store),
 			zap.Stringer("algorithm", z.Algorithm), zap.Strings("rates", rate.FormatAll(z.Rates)), zap.Stringer("key", z.Key), file)
@@ -194,8 +186,10 @@ func (a *app) Start() error {
 	a.started = true
 	a.warnOfTraps()
 	a.warnOfInheritedCounts(runningApp())
-	for _, link := range a.links {
-		link.Check()
+	for link, hasLongWindow := range a.longWindows {
+		if link.Check(); hasLongWindow {
+			link.CheckDisk()
+		}
 	}
 	return nil
 }
@@ -209,14 +203,17 @@ func (a *app) warnOfTraps() {
 // Handle hears Caddy's events. Until all apps have started, one of them can still reject
 // the config. A stop waits for running requests, and a service manager may kill it first.
 func (a *app) Handle(_ context.Context, e caddy.Event) error {
-	for name, files := range a.files {
-		for _, file := range files {
-			switch {
-			case e.Name() == "started":
-				file.Start(a.out.Logger.With(zap.String("zone", name)))
-			case caddy.Exiting():
-				file.SaveSoon()
+	for name, z := range a.zones {
+		switch files := a.files[name]; {
+		case e.Name() == "started":
+			hooks := override.Hooks{Changed: func() {}, Lost: z.StoreLostData}
+			if files != nil {
+				files.start(z.Zone, a.out.Logger)
+				hooks.Changed = files.overrides.SaveSoon
 			}
+			z.Limiter.Overrides.Start(hooks)
+		case files != nil && caddy.Exiting():
+			files.saveSoon()
 		}
 	}
 	return nil
@@ -242,11 +239,16 @@ func (a *app) Cleanup() error {
 var lasting = caddy.NewUsagePool()
 
 type (
-	linkID    [32]byte
-	sweeperID struct{}
-	historyID string
-	fileID    string
-	stateID   struct {
+	linkID       [32]byte
+	sweeperID    struct{}
+	historyID    string
+	directoryID  string
+	countsFileID struct {
+		directory string
+		stateID
+	}
+	overridesFileID struct{ directory, zone string }
+	stateID         struct {
 		zone      string
 		algorithm algorithms.Algorithm
 	}

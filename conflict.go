@@ -63,7 +63,7 @@ func (d *definition) terms() []term {
 		shown("max_wait", rate.FormatDuration(d.MaxWait)),
 		shown("mode", d.ModeText()),
 		shown("memory", d.MaxBytes),
-		shown("memory persist", map[bool]string{false: "off", true: "in " + cmp.Or(d.directory, "the data directory")}[d.persist]),
+		shown("memory persist", d.persistText()),
 		shown("on_error", d.OnError),
 		shown("lease", d.Lease),
 		{"plan", asJSON(d.Plans) + string(d.PlanBy), true},

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
@@ -23,16 +22,31 @@ const (
 // Memory configures the memory store.
 type Memory struct {
 	// The most bytes that the zone's keys may hold, taken only as needed. Beyond
-	// it, the keys seen least recently are forgotten. Default: 128 MiB.
+	// it, the keys that have used least are forgotten. Default: 128 MiB.
 	MaxSize *int64 `json:"max_size,omitempty"`
 
-	// Keeps counts and bans over a restart, in a file for each zone. It is saved at a
-	// clean stop and every 30 s. With a shared store, it keeps the fallback's counts.
-	Persist bool `json:"persist,omitempty"`
+	// What is kept over a restart: everything if true, and nothing if false. By default it
+	// is windows of an hour or more, bans, grants, and what a shared store has yet to take.
+	// Files are saved at a clean stop and every 30 s.
+	Persist *bool `json:"persist,omitempty"`
 
-	// Where `persist` keeps its files, which no other process may share. It can hold
-	// `{env.*}`. Default: `sliding_ratelimit` in Caddy's data directory.
+	// Where those files are. It can hold `{env.*}`. Default: `sliding_ratelimit` in
+	// Caddy's data directory.
 	Directory string `json:"directory,omitempty"`
+}
+
+// persistence is what a zone keeps over a restart.
+type persistence uint8
+
+const (
+	persistLong persistence = iota
+	persistAll
+	persistOff
+)
+
+func (d *definition) persistText() string {
+	in := "in " + cmp.Or(d.directory, "the data directory")
+	return [...]string{persistLong: "what is long, " + in, persistAll: in, persistOff: "off"}[d.persist]
 }
 
 func readMemory(p *setting.Parser, to **Memory) setting.Reader {
@@ -53,12 +67,16 @@ func (m *Memory) grammar() setting.Grammar {
 }
 
 func (m *Memory) readPersist(l *setting.Line) error {
-	m.Persist = true
-	if err := l.Expect(0, 1, "a directory or no value"); err != nil || len(l.Args) == 0 {
+	m.Persist = new(true)
+	if err := l.Expect(0, 1, "a directory, off or no value"); err != nil || len(l.Args) == 0 {
 		return err
 	}
-	if slices.Contains([]string{"on", "off", "true", "false", "yes", "no"}, strings.ToLower(l.Args[0])) {
-		return fmt.Errorf("%q would be a directory; write persist alone, or remove the line", l.Args[0])
+	switch strings.ToLower(l.Args[0]) {
+	case "off":
+		m.Persist = new(false)
+		return nil
+	case "on", "true", "false", "yes", "no", "none", "all":
+		return fmt.Errorf("%q would be a directory; write persist alone to keep everything, or persist off to keep nothing", l.Args[0])
 	}
 	if _, err := rate.ParseDuration(l.Args[0]); err == nil && strings.ContainsAny(l.Args[0], "0123456789") {
 		return fmt.Errorf("%q would be a directory; it always saves every 30 s, so write persist alone", l.Args[0])
@@ -71,7 +89,21 @@ func (m *Memory) withDefaults(global *Memory) *Memory {
 	if m == nil || global == nil {
 		return cmp.Or(m, global)
 	}
-	return &Memory{MaxSize: cmp.Or(m.MaxSize, global.MaxSize), Persist: m.Persist || global.Persist, Directory: cmp.Or(m.Directory, global.Directory)}
+	merged := &Memory{MaxSize: cmp.Or(m.MaxSize, global.MaxSize), Persist: cmp.Or(m.Persist, global.Persist)}
+	if merged.persistence() != persistOff {
+		merged.Directory = cmp.Or(m.Directory, global.Directory)
+	}
+	return merged
+}
+
+func (m *Memory) persistence() persistence {
+	switch {
+	case m.Persist == nil:
+		return persistLong
+	case *m.Persist:
+		return persistAll
+	}
+	return persistOff
 }
 
 // hasBareMemory reports whether memory stands alone, which turns the global store down.
@@ -91,10 +123,10 @@ func (h *Handler) checkBareMemory(p *setting.Parser) error {
 // check fills in the zone's part. It reads nothing from the host.
 func (m *Memory) check(c *setting.Checker, d *definition) {
 	d.MaxBytes = c.Number("memory max_size", m.MaxSize, defaultMaxSize, leastMaxSize, math.MaxInt64)
-	d.persist, d.directory = m.Persist, m.Directory
+	d.persist, d.directory = m.persistence(), m.Directory
 	switch {
-	case m.Directory != "" && !m.Persist:
-		c.Failf("memory directory", "it has no effect unless persist is true; set that, or remove it")
+	case m.Directory != "" && d.persist == persistOff:
+		c.Failf("memory directory", "it has no effect while persist is false; remove one of them")
 	case strings.ContainsAny(setting.OnAnyHost(m.Directory), "{}"):
 		c.Failf("memory persist", "%q has a placeholder that is unknown when Caddy starts; use a plain path, or {env.*}", m.Directory)
 	case strings.HasPrefix(m.Directory, "~"):

@@ -22,9 +22,13 @@ type Postgres struct {
 	// Deployments that share a database need one each. Default: `sliding_ratelimit`.
 	Table string `json:"table,omitempty"`
 
-	// Makes counts survive a crash or failover of the database, at the price of
-	// a disk write for each batch. By default the table is unlogged.
+	// Has each batch wait for the disk. Without it only operators' changes do, and a
+	// crash of the database can lose the counts of its last moments.
 	Durable bool `json:"durable,omitempty"`
+
+	// Keeps the table out of the write-ahead log, and so out of replicas and archives.
+	// A crash or failover empties it. A table that is logged already stays so.
+	Unlogged bool `json:"unlogged,omitempty"`
 
 	// The longest that the server may keep a request waiting. Time in which this
 	// node is short of CPU does not count. Default: 1s.
@@ -45,9 +49,10 @@ func readPostgres(p *setting.Parser, to **Postgres) setting.Reader {
 
 func (p *Postgres) grammar() setting.Grammar {
 	return setting.Grammar{
-		"table":   setting.HostText(&p.Table),
-		"durable": setting.Flag(&p.Durable),
-		"timeout": setting.Duration(&p.Timeout),
+		"table":    setting.HostText(&p.Table),
+		"durable":  setting.Flag(&p.Durable),
+		"unlogged": setting.Flag(&p.Unlogged),
+		"timeout":  setting.Duration(&p.Timeout),
 	}
 }
 
@@ -58,6 +63,9 @@ func (p Postgres) check(c *setting.Checker) storeBlock {
 		c.Failf("postgres", "there is no URL; give one, as in postgres://caddy@localhost/limits")
 	} else if !setting.DependsOnHost(p.URL) {
 		c.Check("postgres", postgres.CheckURL(p.URL))
+	}
+	if p.Durable && p.Unlogged {
+		c.Failf("postgres unlogged", "it does not go with durable, since a crash empties an unlogged table; remove one of them")
 	}
 	_, err := postgres.ParseTable(setting.OnAnyHost(p.Table))
 	c.Check("postgres table", err)
@@ -76,6 +84,6 @@ func (p *Postgres) prepare(h *setting.Host) (description string, open func() *sh
 	if h.Err != nil {
 		return "", nil
 	}
-	o := postgres.Options{Pool: pool, Table: table, Durable: p.Durable, Timeout: p.timeout(&h.Checker), Clock: clock.Injected}
+	o := postgres.Options{Pool: pool, Table: table, Durable: p.Durable, Unlogged: p.Unlogged, Timeout: p.timeout(&h.Checker), Clock: clock.Injected}
 	return o.String(), func() *shared.Store { return postgres.New(o) }
 }

@@ -41,7 +41,7 @@ var zoneName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
 type definition struct {
 	zone.Rules
 
-	persist   bool
+	persist   persistence
 	directory string // as config has it
 
 	storeName string

@@ -21,11 +21,11 @@ func persistSuite(s *session) {
 		keys, each int
 	}{{algorithms.Log, 1_000_000, 1}, {algorithms.Counter, 1_000_000, 1}, {algorithms.Log, 1_000_000, 10}, {algorithms.Log, 1000, 10_000}} {
 		const ceiling = 1 << 30
-		now, keys, directory := int64(epoch), digests(c.keys), testserver.Dir(s)
+		now, keys, directory := int64(epoch), digests(c.keys), persist.OpenDirectory(testserver.Dir(s))
 		clock := func() int64 { return now }
 		full := newMemory(clock, ceiling)
-		file := persist.Counts(directory, "bench", c.algorithm, *full)
-		take := taker(full, limitsOf("", c.algorithm, 10_000, hour))
+		file, limits := directory.CountsFile("bench", c.algorithm), limitsOf("", c.algorithm, 10_000, hour)
+		take := taker(full, limits)
 		for range c.each {
 			now += 100
 			for _, k := range keys {
@@ -38,7 +38,7 @@ func persistSuite(s *session) {
 			var took time.Duration
 			longest = append(longest, longestDecision(take, keys, func() {
 				began := time.Now()
-				s.check(file.Save())
+				s.check(file.Save(persist.Counts{Store: *full, Limits: limits}))
 				took = time.Since(began)
 			}))
 			saving = append(saving, took.Seconds())
@@ -50,7 +50,7 @@ func persistSuite(s *session) {
 			}))
 
 			began, empty := time.Now(), newMemory(clock, ceiling)
-			persist.Counts(directory, "bench", c.algorithm, *empty).Load()
+			file.Load(persist.Counts{Store: *empty, Limits: limits})
 			loading = append(loading, time.Since(began).Seconds())
 			if loaded := empty.Table.Stats().Keys; loaded != int64(c.keys) {
 				s.Fatalf("%d keys were loaded", loaded)

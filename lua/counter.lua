@@ -60,6 +60,7 @@ local function usual_take(key, stored, op)
 
   local result = encode(RESULT_OF_ONE_RATE, succeeded, generation, now, 0, bucket, current + amount, previous, 0)
   local packed = cmsgpack.pack(generation, now, 0, size, 0, previous, current + amount)
+  wrote = true
   if same_bucket then
     call('SET', key, packed, 'KEEPTTL')
   else

@@ -64,7 +64,7 @@ local function save_records(key, packed, from, stop, results)
   for at = from, stop - 1, TRACKING_BYTES do
     local result_at, position, writes, admits, charges, reads, version, slot, id, generation, amount, time, life = decode(TRACKING, packed, at)
     local succeeded, generation_now, now = decode('<ddd', results, result_at)
-    read = read or reads == 1 and position > succeeded
+    read = read or reads == 2 or reads == 1 and position > succeeded
     if writes == 1 and (admits == 0 or position <= succeeded) then
       lasts = life
       if charges == 1 then
@@ -77,7 +77,7 @@ local function save_records(key, packed, from, stop, results)
   end
 
   if lasts then
-    records = records .. added
+    records, wrote = records .. added, true
     if records == '' then
       call('DEL', key)
     else

@@ -109,6 +109,7 @@ local function first_take(key, op)
     return
   end
   local stamp = entry_time(clock, op[1], 0, op)
+  wrote = true
   call('SET', key, encode(HEAD_AND_SECTION, MAGIC, fresh_generation, clock, 0, stamp + size, 1,
     size, stamp, amount, stamp, amount, 0, 0, 0, 0, 0), 'PX', stamp + size - clock)
   return encode(RESULT_OF_ONE_RATE, op.times, fresh_generation, clock, 0, stamp, amount, stamp, 0)
@@ -174,7 +175,7 @@ local function usual_take(key, front, op)
     running, count = (running + amount - 1) % shape.sum_span, count + 1
     newest, amount = stamp, 0
   end
-  amount, used = amount + charged, used + charged
+  amount, used, wrote = amount + charged, used + charged, true
 
   -- Write the slot and the head in place, or the whole key if its slots have run out.
   local first_slot = FIRST_SLOT + expired * shape.width

@@ -9,7 +9,7 @@
 //	bans.lua              a key's history of bans, and its address
 //	operations.lua        what each operation asks of that ledger
 //	inflight.lua          the in-flight records of pending charges and slots, beside the key
-//	main.lua              the loop over the keys
+//	main.lua              the loop over the keys, and the commit record
 //
 // Redis makes a script's functions anew at each call. So the parts that most
 // calls have no use for become the bodies of functions, as Lua's require would
@@ -29,6 +29,9 @@ func Counter() string { return script(join("counter.lua"), join("counter_ledger.
 
 // Metadata returns the script that reads or writes metadata. It stands alone.
 func Metadata() string { return join("metadata.lua") }
+
+// Resolve returns the script that reads a commit record. It stands alone.
+func Resolve() string { return join("resolve.lua") }
 
 func script(usual, ledger string) string {
 	return join("wire.lua") + usual +

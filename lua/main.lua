@@ -47,14 +47,20 @@ local function run_tracked(k, operations)
   return save_records(key, trackings, from, tracking_at, run(KEYS[k], operations, running))
 end
 
-local reply, parsed = { clock }, {}
+-- The record's calls may fail, as on a server that is full. Then the script has written nothing.
+local commit_record = commit_life > 0 and KEYS[#KEYS]
+if commit_record and redis.pcall('GET', commit_record) == 'closed' then
+  error('the node has given up on this script', 0)
+end
+
+local reply, parsed, last_key = { clock }, {}, commit_record and #KEYS - 1 or #KEYS
 local keys, lists, byte, pcall = KEYS, ARGV[2], string.byte, pcall
 for k = 1, #lists do
   local list = byte(lists, k)
   local operations = parsed[list] or parse_list(ARGV[list])
   parsed[list] = operations
   local ran, results
-  if records_key <= #keys and not operations.ban_terms then
+  if records_key <= last_key and not operations.ban_terms then
     ran, results = pcall(run_tracked, k, operations)
   else
     ran, results = pcall(run, keys[k], operations)
@@ -63,5 +69,8 @@ for k = 1, #lists do
   if repacked > MOST_REPACKED then
     break
   end
+end
+if commit_record and wrote then
+  redis.pcall('SET', commit_record, cmsgpack.pack(commit_number, reply), 'PX', commit_life)
 end
 return reply

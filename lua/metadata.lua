@@ -29,9 +29,8 @@ end
 -- A script that fails is not undone, so the key that guards the others is written last.
 for k = #KEYS, 1, -1 do
   local text, life = ARGV[2 + 2 * k], ARGV[3 + 2 * k]
-  if text == '' then
-    redis.call('DEL', KEYS[k])
-  else
+  redis.call('DEL', KEYS[k]) -- a server that is full lets a script write once it has deleted
+  if text ~= '' then
     redis.call('SET', KEYS[k], text, 'PX', life)
   end
 end

@@ -95,6 +95,9 @@ local function decide(op)
     return 0, 0
   elseif op.bans and banned_until > now then
     return 0, 0
+  elseif op.kind == BAN and op.receipt < 0 then
+    op.amount = now + op.amount
+    return op.amount > now and 1 or 0, 0
   elseif op.kind == BAN then
     return has_receipt(op) and op.amount > now and 1 or 0, 0
   elseif op.kind == LEASE then
@@ -146,6 +149,7 @@ return function(key, stored, operations, slots_held)
     if amount > 0 then
       generation, changed = generation ~= 0 and generation or fresh_generation, true
     elseif op.kind == BAN and succeeded > 0 then
+      generation = generation ~= 0 and generation or fresh_generation
       banned_until, changed, began = op.amount, true, op
     elseif op.kind == FORGIVE then
       changed = generation ~= 0
@@ -164,6 +168,7 @@ return function(key, stored, operations, slots_held)
     end
   end
   if changed then
+    wrote = true
     save(key)
   end
   if began and operations.ban_terms then

@@ -1,22 +1,25 @@
 -- Numbers travel packed as little-endian doubles, which are Lua's own numbers.
 --
 --   ARGV[1]    the time in Unix milliseconds (0 for the server's), a generation for
---              new keys, and whether this is a probe
+--              new keys, whether this is a probe, and the number and life of its commit record
 --   ARGV[2]    a byte for each key: which argument lists its operations
 --   ARGV[3...] lists of operations; keys that are asked the same share a list
 --
---   operation  kind, times, cost, amount, the receipt's generation, max_entries,
+--   operation  kind, times, cost, amount, the receipt's generation (-1 without one), max_entries,
 --              whether bans apply, whether it counts slots, whether it claims one,
 --              their limit, its life (for a ban with terms, its history's), what it carries over, number of rates,
 --              and for each rate: window size, limit, the receipt's stamp,
 --              and for a calendar window the starts of four periods around the node's time
 --
--- If any key has trackings, the keys of their in-flight records come last in KEYS, and there is
+-- A commit record comes last in KEYS, unless its life is 0. It is the script's number and its
+-- reply in MessagePack, or 'closed' once the node has been told that the script did not run.
+--
+-- If any key has trackings, the keys of their in-flight records follow the others, and there is
 -- a last argument. For each such key it has its number (1 byte) and the length of its trackings (2).
 --
 --   tracking   where its operation's result is (2), its position among equal operations (2),
 --              whether it writes, does so only if admitted, is dated by the charge, and
---              reads (1 each), and an in-flight record that has its life in place of its end
+--              reads if refused (1) or always (2) (1 byte each), and an in-flight record that has its life in place of its end
 --
 -- Equal operations come as one, with their number in times. The reply is the
 -- time, and then an element for each key: its results and any in-flight records that are read, or a
@@ -46,7 +49,10 @@ local CORRUPT = "the key's stored state is corrupt"
 -- Entries that this call has had to pack anew, which is its only work of unknown size.
 local repacked = 0
 
-local clock, fresh_generation, probing = decode('<ddd', ARGV[1])
+-- A script that changes nothing needs no commit record.
+local wrote = false
+
+local clock, fresh_generation, probing, commit_number, commit_life = decode('<ddddd', ARGV[1])
 
 -- Redis does not say which command it has denied. Only a probe takes the time to.
 if probing == 1 then

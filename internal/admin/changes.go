@@ -21,6 +21,15 @@ func changeOf(z *zone.Zone, k key.Key) Change {
 	return Change{Zone: z.Name, Identity: identity(k), Shared: z.IsShared(), Observing: z.Observe}
 }
 
+// changed is changeOf for a change that has just been made.
+func changed(z *zone.Zone, k key.Key) Change {
+	c := changeOf(z, k)
+	if err := z.Overridden(k.Digest); err != nil {
+		c.Unsaved = err.Error()
+	}
+	return c
+}
+
 func reset(z *zone.Zone, k key.Key, _ InspectRequest) (ResetResult, error) {
 	wasEmpty := isEmpty(z, k)
 	if err := z.Limiter.Reset(k.Digest, z.Limits()); err != nil {
@@ -31,8 +40,7 @@ func reset(z *zone.Zone, k key.Key, _ InspectRequest) (ResetResult, error) {
 	if err != nil {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key's usage was reset, but an operator's ban may stand, as %s failed: %w", z.Store, err)
 	}
-	z.Overridden(k.Digest)
-	return ResetResult{changeOf(z, k), true, wasEmpty && !lifted}, nil
+	return ResetResult{changed(z, k), true, wasEmpty && !lifted}, nil
 }
 
 // isEmpty reports whether the store says that a key has no usage and no automatic ban.
@@ -53,9 +61,8 @@ func ban(z *zone.Zone, k key.Key, asked BanRequest) (BanResult, error) {
 	if err := z.Limiter.Overrides.Ban(k.Digest, k.Address(), lasting, asked.Reason); err != nil {
 		return BanResult{}, notTaken(z, err)
 	}
-	z.Overridden(k.Digest)
 	z.Reporter.OperatorBanned(k, lasting, asked.Reason)
-	return BanResult{changeOf(z, k), Term{headers.Seconds(lasting), asked.Reason}}, nil
+	return BanResult{changed(z, k), Term{headers.Seconds(lasting), asked.Reason}}, nil
 }
 
 func grant(z *zone.Zone, k key.Key, asked GrantRequest) (GrantResult, error) {
@@ -70,9 +77,8 @@ func grant(z *zone.Zone, k key.Key, asked GrantRequest) (GrantResult, error) {
 	if err := z.Limiter.Overrides.Grant(k.Digest, k.Address(), rates, lasting, asked.Reason); err != nil {
 		return GrantResult{}, notTaken(z, err)
 	}
-	z.Overridden(k.Digest)
 	z.Reporter.Granted(k, rates, lasting, asked.Reason)
-	return GrantResult{changeOf(z, k), Granted{Term{headers.Seconds(lasting), asked.Reason}, rate.FormatAll(rates), asked.Unlimited}}, nil
+	return GrantResult{changed(z, k), Granted{Term{headers.Seconds(lasting), asked.Reason}, rate.FormatAll(rates), asked.Unlimited}}, nil
 }
 
 func revoke(z *zone.Zone, k key.Key, _ Selector) (RevokeResult, error) {
@@ -80,11 +86,11 @@ func revoke(z *zone.Zone, k key.Key, _ Selector) (RevokeResult, error) {
 	if err != nil {
 		return RevokeResult{}, notTaken(z, err)
 	}
-	if revoked {
-		z.Overridden(k.Digest)
-		z.Reporter.Revoked(k)
+	if !revoked {
+		return RevokeResult{changeOf(z, k), false}, nil
 	}
-	return RevokeResult{changeOf(z, k), revoked}, nil
+	z.Reporter.Revoked(k)
+	return RevokeResult{changed(z, k), true}, nil
 }
 
 // check returns how many milliseconds a ban or a grant is to last.

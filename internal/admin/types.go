@@ -173,6 +173,9 @@ type Change struct {
 
 	// Observing zones refuse nobody.
 	Observing bool `json:"observing,omitempty"`
+
+	// Unsaved is why a restart would undo the change.
+	Unsaved string `json:"unsaved,omitempty"`
 }
 
 // ResetResult is the reply to reset.

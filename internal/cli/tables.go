@@ -207,6 +207,9 @@ func printChange(t *table, what string, c admin.Change, others string) {
 		where = "on every node"
 	}
 	t.row(what + " " + where + ".")
+	if c.Unsaved != "" {
+		t.row("It could not be saved, so a restart would undo it: " + c.Unsaved)
+	}
 }
 
 func printReset(t *table, r admin.ResetResult) {

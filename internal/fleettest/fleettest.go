@@ -3,6 +3,7 @@
 package fleettest
 
 import (
+	"cmp"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -79,8 +80,12 @@ func (s *Store) Do(op *store.Op, result *store.Result) error {
 type Network struct {
 	There, Back time.Duration
 
-	// A call with Unsent fails at once. One with Lost runs, and then fails.
-	Unsent, Lost error
+	// A call with Unsent fails at once. One with Lost runs, and then fails. One with Vanished
+	// fails in the same way, but has not run.
+	Unsent, Lost, Vanished error
+
+	// Untraceable leaves no way to find out that a Lost call has run.
+	Untraceable bool
 }
 
 // Far is a round trip of 30 ms, and Down a store that is known to have failed.
@@ -100,8 +105,8 @@ type Link struct {
 	// Calls counts those that were not Down, and Leases the leases asked for.
 	Calls, Leases atomic.Int64
 
-	// OutageBegan and OutageEnded are what the link says of its last outage.
-	OutageBegan, OutageEnded time.Time
+	// OutageEnded is what the link says of its last outage.
+	OutageEnded atomic.Pointer[time.Time]
 
 	network atomic.Pointer[func(*store.Op) Network]
 }
@@ -128,16 +133,25 @@ func (l *Link) Do(op *store.Op, result *store.Result) error {
 		return n.Unsent
 	}
 	time.Sleep(n.There)
+	if n.Vanished != nil {
+		return store.Doubt(n.Vanished, new(store.Ticket))
+	}
 	var answer store.Result
 	err := l.Store.Do(op, &answer)
 	time.Sleep(n.Back)
-	if err = errors.Join(err, n.Lost); err == nil {
-		result.Set(&answer)
+	switch {
+	case err != nil:
+		return err
+	case n.Lost != nil && n.Untraceable:
+		return store.Doubt(n.Lost, nil)
+	case n.Lost != nil:
+		return store.Doubt(n.Lost, &store.Ticket{Outcome: store.OutcomeOf(&answer)})
 	}
-	return err
+	result.Set(&answer)
+	return nil
 }
 
-// LastOutage returns what the test has set.
-func (l *Link) LastOutage(store.Key) (lasted, ago time.Duration) {
-	return l.OutageEnded.Sub(l.OutageBegan), time.Since(l.OutageEnded)
+// SinceOutage goes by what the test has set.
+func (l *Link) SinceOutage(store.Key) time.Duration {
+	return time.Since(*cmp.Or(l.OutageEnded.Load(), new(time.Time)))
 }

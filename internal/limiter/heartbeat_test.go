@@ -92,8 +92,8 @@ func TestHeartbeatsAroundAnOutage(t *testing.T) {
 			first, second := w.runs(w.a), w.runs(w.a)
 			w.a.Over(fleettest.Down)
 			time.Sleep(2 * inflight.Life)
-			w.b.OutageBegan, w.b.OutageEnded = w.Began, time.Now()
-			if d := w.send(w.b, 1); d.Outcome != decision.Refused || d.Banned() {
+			w.b.OutageEnded.Store(new(time.Now()))
+			if d := w.send(w.b, 1); d.Outcome != decision.Busy || d.Banned() {
 				w.Errorf("before the records are written again: %+v", d.Decision)
 			}
 			// Only one request's heartbeat gets through.

@@ -4,7 +4,6 @@ package limiter
 
 import (
 	"context"
-	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
@@ -29,19 +28,29 @@ type Limiter struct {
 	leases  *lease.Pool     // nil unless it takes any
 }
 
-// New returns a limiter that counts on from state, in memory if shared is nil. observe hears of
-// each call to that store. It changes nothing in state, so a config that is then rejected
-// leaves no trace. Close it when the config is unloaded.
-func New(p Policy, state *State, overrides *override.Table, shared backend.SharedStore, observe func(took time.Duration, err error)) *Limiter {
+// Hooks hear of what happens apart from requests. Any may be nil.
+type Hooks struct {
+	backend.Hooks
+
+	// Evicted hears that keys were forgotten at max_size.
+	Evicted func()
+}
+
+// New returns a limiter that counts on from state, in memory if shared is nil. It changes nothing
+// in state, so a config that is then rejected leaves no trace. Close it when the config is unloaded.
+func New(p Policy, state *State, overrides *override.Table, shared backend.SharedStore, hooks Hooks) *Limiter {
 	l := &Limiter{Policy: p, Overrides: overrides, state: state}
-	counts := memory.Store{Table: state.Table, MaxBytes: p.MaxBytes}
+	counts := memory.Store{Table: state.Table, MaxBytes: p.MaxBytes, Evicted: hooks.Evicted}
 	if shared == nil {
 		l.local = &backend.Local{Store: counts}
 		l.backend = l.local
 		return l
 	}
-	l.remote = backend.NewRemote(shared, state.refusals, counts, p.OnError)
-	l.remote.CountsRefusals, l.remote.Observe = p.Count == CountAttempts, observe
+	o := backend.Options{OnError: p.OnError, CountsRefusals: p.Count == CountAttempts, RefundsMost: p.Count == CountStatus && !p.NoReserve, Hooks: hooks.Hooks}
+	if p.HasBans() {
+		o.StartBan = p.Bans.Start
+	}
+	l.remote = backend.NewRemote(shared, state.shared, counts, o)
 	l.backend, l.local = l.remote, l.remote.Fallback
 	if p.Lease {
 		l.leases = lease.NewPool(l.remote, state.leaseBudgets, state.clock)
@@ -49,10 +58,16 @@ func New(p Policy, state *State, overrides *override.Table, shared backend.Share
 	return l
 }
 
-// Close gives back any leases. Requests that are still running may go on.
+// Remote returns the way to the zone's shared store, or nil.
+func (l *Limiter) Remote() *backend.Remote { return l.remote }
+
+// Close gives back any leases, and lets go of the journal. Requests that are still running may go on.
 func (l *Limiter) Close() {
 	if l.leases != nil {
 		l.leases.Close()
+	}
+	if l.remote != nil {
+		l.remote.Close()
 	}
 }
 
@@ -158,10 +173,21 @@ func (l *Limiter) admit(r *resolved, c *backend.Call) (d decision.Decision, rese
 	if d.Outcome == decision.Busy && r.Observing && l.Count == CountStatus && !d.LacksSlot() {
 		d = c.Decision(decision.Allowed) // it would have waited, and is charged once its status is known
 	}
-	if d.Passes() && (l.Settles() || r.Refundable || r.stale || r.takesSlot()) {
-		reserved = l.reserve(r, c, block)
+	if !d.Passes() {
+		return d, nil
 	}
-	return d, reserved
+	// The node knows its own requests, even if the store has lost their slots.
+	var mirror *inflight.Record
+	if d.Source == decision.FromStore && c.Result.OK && c.Op.ClaimsSlot() {
+		if mirror = inflight.ClaimSlot(l.local, r.Key, r.Limits); mirror == nil {
+			return l.remote.WithdrawSlot(c), nil
+		}
+	}
+	if l.Settles() || r.Refundable || r.stale || r.takesSlot() {
+		return d, l.reserve(r, c, block, mirror)
+	}
+	c.WriteBack.Charge(r.Key, r.Limits, r.Cost)
+	return d, nil
 }
 
 // penalize counts a refused request as an attempt, and bans its key, as far as the zone does either.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -25,6 +26,7 @@ type node struct {
 	limits                 *store.Limits
 	refundable             bool
 	calls, busy, fallbacks atomic.Int64
+	lateBans               atomic.Int64
 	stalled                atomic.Pointer[chan struct{}] // answers wait for it
 }
 
@@ -66,6 +68,7 @@ func nodeOn(t *testing.T, policy Policy, clock func() int64, s *shared.Store) *n
 	}
 	t.Cleanup(s.Close)
 	n := nodeOver(policy, clock, s)
+	t.Cleanup(n.Close)
 	n.store = s
 	return n
 }
@@ -73,7 +76,7 @@ func nodeOn(t *testing.T, policy Policy, clock func() int64, s *shared.Store) *n
 func nodeOver(policy Policy, clock func() int64, s backend.SharedStore) *node {
 	n := &node{limits: &store.Limits{Zone: "z", MaxEntries: 100, Windows: per(2, 60_000)}}
 	policy.MaxBytes = cmp.Or(policy.MaxBytes, 1<<20)
-	n.Limiter = New(policy, NewState(clock), nil, s, n.observe)
+	n.Limiter = New(policy, NewState(clock), nil, s, Hooks{Hooks: backend.Hooks{Answered: n.observe, Banned: func(store.Key, netip.Prefix, decision.Decision) { n.lateBans.Add(1) }}})
 	return n
 }
 
@@ -151,7 +154,7 @@ func TestARefusalIsRepeatedForEqualLimitsButNotAfterAReload(t *testing.T) {
 	n.limits = new(*n.limits)
 	expect(t, n.take(1), decision.Refused, 60_000)
 	repeated := n.calls.Load()
-	n.Limiter = New(n.Policy, n.state, nil, n.store, n.observe)
+	n.Limiter = New(n.Policy, n.state, nil, n.store, Hooks{Hooks: backend.Hooks{Answered: n.observe}})
 	expect(t, n.take(1), decision.Refused, 60_000)
 	if reloaded := n.calls.Load(); repeated != 3 || reloaded != 4 {
 		t.Errorf("%d calls, and %d after the reload; want 3 and 4", repeated, reloaded)

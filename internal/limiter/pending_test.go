@@ -53,7 +53,7 @@ func inEveryStore(t *testing.T, stories map[string]story) {
 						p := pair{T: t, clock: newClock(), shared: name != "memory"}
 						p.a, p.b = nodeOn(t, s.Policy, p.clock.Load, open(t, namespace, p.clock.Load)), nodeOn(t, s.Policy, p.clock.Load, open(t, namespace, p.clock.Load))
 						if !p.shared {
-							p.b.Limiter = New(p.a.Policy, p.a.state, nil, nil, nil)
+							p.b.Limiter = New(p.a.Policy, p.a.state, nil, nil, Hooks{})
 						}
 						zones++
 						p.a.limits = &store.Limits{Zone: fmt.Sprint("z", zones), Algorithm: algorithm, MaxEntries: 100_000, Windows: s.rates}

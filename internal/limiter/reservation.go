@@ -15,8 +15,7 @@ import (
 // Reservation is not safe for concurrent use.
 //
 // A method that returns a Decision tells how the key stands afterwards, and reports false if
-// the store was not asked or failed. A correction that fails is not tried again, since it
-// may have been made.
+// the store was not asked or failed. A correction that fails is made once the store is back.
 type Reservation struct {
 	limiter *Limiter
 	key     store.Key
@@ -32,25 +31,33 @@ type Reservation struct {
 	backend backend.Backend
 	receipt store.Receipt
 
-	settled, hasSlot bool
+	// uncounted is set under on_error allow. writeBack gets the final cost, if the store has not decided.
+	settled, hasSlot, uncounted bool
+	writeBack                   backend.WriteBack
 
 	// record is in the charge's backend. In a shared zone, mirror has the slot in the other one,
 	// so that both the store and the fallback know of it when an outage begins or ends.
 	record, mirror *inflight.Record
 }
 
-// reserve takes over the charge and the slot of a request that passes.
-func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block) *Reservation {
-	res := &Reservation{limiter: l, key: r.Key, limits: r.Limits, address: r.Address, Cost: r.Cost, Paid: r.Paid, settled: len(r.Limits.Windows) == 0}
+// reserve takes over the charge and the slot of a request that passes. block and mirror may be nil.
+func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block, mirror *inflight.Record) *Reservation {
+	res := &Reservation{
+		limiter: l, key: r.Key, limits: r.Limits, address: r.Address, Cost: r.Cost, Paid: r.Paid,
+		settled: len(r.Limits.Windows) == 0, writeBack: c.WriteBack, mirror: mirror,
+	}
 	switch {
 	case block != nil:
 		res.backend, res.block, res.charged = l.remote, block, c.Op.Amount
 	case c.RanOn == nil:
 		// It passes uncounted while the store fails, but may still be running when the store is back.
-		if !r.takesSlot() {
+		if !r.takesSlot() && !c.WriteBack.IsNeeded() {
 			return nil
 		}
-		res.backend, res.settled, res.hasSlot, res.record = l.local, true, true, inflight.AddSlot(l.local, r.Key, r.Limits)
+		res.backend, res.uncounted, res.charged, res.hasSlot = l.local, true, c.Op.Amount, r.takesSlot()
+		if res.hasSlot {
+			res.record = inflight.AddSlot(l.local, r.Key, r.Limits)
+		}
 	default:
 		res.backend = c.RanOn
 		if c.Result.OK {
@@ -62,9 +69,7 @@ func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block) *Res
 	}
 	if res.hasSlot {
 		l.state.running.Add(1)
-		if res.backend.Source() == decision.FromStore {
-			res.mirror = inflight.AddSlot(l.local, r.Key, r.Limits)
-		} else if l.remote != nil {
+		if res.backend.Source() == decision.FromFallback {
 			res.mirror = inflight.AddSlot(l.remote, r.Key, r.Limits)
 		}
 	}
@@ -115,7 +120,8 @@ func (r *Reservation) Cancel() (d decision.Decision, known bool) {
 // EndAt is Settle, or SettleMatch if the status matched, and frees the slot.
 func (r *Reservation) EndAt(cost int64, matched bool) (decision.Decision, bool) {
 	if r.hasSlot {
-		r.hasSlot = false // if settling calls the store, the slot goes in the same step
+		r.hasSlot = false   // if settling calls the store, the slot goes in the same step
+		r.mirror.FreeSlot() // first, or the store could admit a request that the node then has no slot for
 		defer r.freeSlot()
 	}
 	return r.settle(cost, matched)
@@ -123,7 +129,6 @@ func (r *Reservation) EndAt(cost int64, matched bool) (decision.Decision, bool) 
 
 func (r *Reservation) freeSlot() {
 	r.record.FreeSlot()
-	r.mirror.FreeSlot()
 	r.limiter.state.running.Add(-1)
 	r.limiter.Reconsider(r.key)
 }
@@ -139,16 +144,20 @@ func (r *Reservation) Forgive() (d decision.Decision, known bool) {
 	defer r.limiter.Reconsider(r.key)
 	c := backend.NewCall(store.Op{Kind: store.Forgive, Key: r.key, Limits: r.limits, Cost: 1, Tracking: new(store.Tracking)})
 	defer c.Free()
-	if c.Run(r.backend) != nil {
+	if c.Correct(r.backend) != nil || r.uncounted {
 		return d, known
 	}
 	return c.Decision(decision.Allowed), true
 }
 
 func (r *Reservation) settle(cost int64, matched bool) (d decision.Decision, known bool) {
-	mayBan, settled := matched && r.limiter.HasBans(), r.settled
+	if r.settled {
+		return d, false
+	}
 	r.settled = true
-	if settled || cost == r.charged && !mayBan && !r.record.HasCharge() {
+	r.writeBack.Charge(r.key, r.limits, cost)
+	mayBan := matched && r.limiter.HasBans()
+	if r.uncounted || cost == r.charged && !mayBan && !r.record.HasCharge() {
 		return d, false
 	}
 	return r.correct(cost, mayBan)
@@ -171,12 +180,18 @@ func (r *Reservation) correct(cost int64, mayBan bool) (d decision.Decision, kno
 	} else if c.Op.Amount < 0 {
 		c.Op.Receipt = &r.receipt
 	}
-	if r.run(c, mayBan) != nil {
+	remote := r.limiter.remote
+	if r.run(c, mayBan || remote != nil && remote.RefundsMost && r.limits.HasLongWindow()) != nil {
+		if mayBan {
+			remote.MayBanLater(r.key, r.limits, r.address)
+		}
 		return d, false
 	}
 	d = c.Decision(decision.Allowed)
 	if mayBan && !d.Banned() && d.Wait() > 0 {
-		if next := c.Judge(); next.Outcome == decision.Refused {
+		if r.backend.InDoubt(r.key) {
+			remote.MayBanLater(r.key, r.limits, r.address)
+		} else if next := c.Judge(); next.Outcome == decision.Refused {
 			d = r.limiter.Bans.Start(c, next, r.address).WithOutcome(decision.Allowed)
 		}
 	}
@@ -186,7 +201,7 @@ func (r *Reservation) correct(cost int64, mayBan bool) (d decision.Decision, kno
 // run sends a correction, together with the change to any record.
 func (r *Reservation) run(c *backend.Call, readPending bool) error {
 	if r.record == nil {
-		return c.Run(r.backend)
+		return c.Correct(r.backend)
 	}
 	c.RanOn = r.backend
 	return r.record.Settle(&c.Op, &c.Result, r.hasSlot, readPending)

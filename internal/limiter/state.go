@@ -18,7 +18,7 @@ type State struct {
 	Table *memory.Table
 
 	clock        func() int64
-	refusals     *backend.Cache
+	shared       backend.State
 	queues       *queue.Queues
 	leaseBudgets lease.Budgets
 	running      atomic.Int64 // requests that hold a slot
@@ -30,18 +30,21 @@ func NewState(clock func() int64) *State {
 	table := memory.NewTable(clock)
 	return &State{
 		Table: table, clock: clock,
-		refusals: backend.NewCache(&table.Budget, clock), queues: queue.New(&table.Budget), leaseBudgets: lease.NewBudgets(&table.Budget),
+		shared: backend.NewState(&table.Budget, clock), queues: queue.New(&table.Budget), leaseBudgets: lease.NewBudgets(&table.Budget),
 	}
 }
 
 // Wake has the first of a key's waiters ask again.
 func (s *State) Wake(key store.Key) { s.queues.WakeFirst(key) }
 
+// Journal has what the zone's shared store has yet to take.
+func (s *State) Journal() *backend.Journal { return s.shared.Journal }
+
 // Sweep frees what has expired.
 func (s *State) Sweep() {
 	if s.Table.Budget.Used() > 0 {
 		s.Table.Sweep()
-		s.refusals.Sweep()
+		s.shared.Sweep()
 	}
 }
 

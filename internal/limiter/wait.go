@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
@@ -152,6 +153,10 @@ func (l *Limiter) eta(r *resolved, total int64) decision.Decision {
 	c.Uncached = true
 	d := l.backend.Take(c)
 	if c.RanOn != nil {
+		if c.RanOn.Source() != decision.FromStore {
+			c.Op.Limits = new(*c.Op.Limits)
+			c.Op.Limits.Calendar = c.Op.Limits.Calendar.Shifted(clock.Offset()) // as memory has dated its periods
+		}
 		return c.Attribute(queue.ETA(r.Limits, total, &c.Op, &c.Result))
 	}
 	if d.Limits != nil {

@@ -1,31 +1,19 @@
 package override
 
 import (
-	"crypto/rand"
 	"errors"
-	mathrand "math/rand/v2"
+	"math/rand/v2"
 	"net/netip"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
 const (
 	// A change that keeps losing to other nodes' tries this often, with a random pause between.
 	mostTries    = 128
 	longestPause = 40 * time.Millisecond
-
-	// spareLife keeps metadata for a node whose idea of the store's clock is behind, in milliseconds.
-	spareLife = 60_000
-
-	tokenLength = 12
 )
-
-var errContended = errors.New("other nodes keep changing the zone's bans and grants; try again")
-
-// InDoubt is the error of a change that the store may have made.
-type InDoubt struct{ error }
 
 // Ban refuses a key for so many milliseconds, in place of any earlier operator's ban.
 // The address may be the zero Prefix.
@@ -58,7 +46,7 @@ func (t *Table) change(key store.Key, address netip.Prefix, edit func(*InForce))
 		if !errors.Is(err, errContended) {
 			break
 		}
-		time.Sleep(mathrand.N(longestPause))
+		time.Sleep(rand.N(longestPause))
 	}
 	return changed, err
 }
@@ -67,12 +55,12 @@ func (t *Table) change(key store.Key, address netip.Prefix, edit func(*InForce))
 func (t *Table) tryChange(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
 	t.beginUpdate()
 	defer t.endUpdate()
-	indexText, err := t.readFor(key)
+	asked := t.clock()
+	st, err := t.readFor(key)
 	if err != nil {
 		return false, err
 	}
-	snap := *t.snapshot.Load()
-	now := t.clock() + snap.skew
+	snap, now := st.snapshot, st.now
 	before := snap.pages[pageOf(key)][key].at(now)
 	after := before
 	edit(&after)
@@ -87,23 +75,24 @@ func (t *Table) tryChange(key store.Key, address netip.Prefix, edit func(*InForc
 		return false, ErrFull
 	}
 
-	if err := t.source.write(&snap, pageOf(key), indexText, now); err != nil {
+	if st.snapshot = snap; t.source == nil {
+		t.publish(&snap)
+		return true, nil
+	}
+	if err := t.source.write(st, pageOf(key)); err != nil {
 		return false, err
 	}
-	t.publish(&snap)
+	t.accept(st, asked)
 	return true, nil
 }
 
-// readFor brings the copy up to date for a change to the key, and returns the stored index.
-func (t *Table) readFor(key store.Key) (indexText string, err error) {
-	if t.source == nil {
-		return "", nil
+// readFor brings the copy up to date for a change to the key.
+func (t *Table) readFor(key store.Key) (*stored, error) {
+	if t.source != nil {
+		return t.sync([]int{pageOf(key)})
 	}
-	indexText, err = t.fetch(pageOf(key))
-	if err != nil {
-		return "", err
-	}
-	return indexText, t.catchUp(indexText)
+	snap := t.snapshot.Load()
+	return &stored{snapshot: *snap, now: t.clock() + snap.skew}, nil
 }
 
 // set replaces the key's page with one that has the override, and nothing that has ended.
@@ -119,33 +108,7 @@ func (snap *snapshot) set(key store.Key, to InForce) {
 	}
 	token := ""
 	if len(kept) > 0 {
-		token = rand.Text()[:tokenLength]
+		token = newToken()
 	}
 	snap.setPage(p, kept, token)
-}
-
-// write stores a page and the index, unless the stored index is no longer the expected text.
-func (s *source) write(snap *snapshot, p int, expected string, now int64) error {
-	if s == nil {
-		return nil
-	}
-	life := func(pages ...page) int64 {
-		_, ends := tally(now, pages...)
-		return max(0, ends-now) + spareLife
-	}
-	var result store.Result
-	err := s.remote.Do(s.op(&store.MetadataOp{
-		Names: []string{indexName, pageName(p)}, Guarded: true, Expected: expected,
-		Writes: []store.Write{
-			{Text: snap.index().text(), Life: life(snap.pages[:]...)},
-			{Text: document{Version: formatVersion, Keys: snap.pages[p]}.text(), Life: life(snap.pages[p])},
-		},
-	}), &result)
-	switch {
-	case err != nil && !shared.NeverRan(err):
-		return InDoubt{err}
-	case err == nil && !result.OK:
-		return errContended
-	}
-	return err
 }

@@ -3,43 +3,69 @@ package override
 import (
 	"encoding/json"
 	"io"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 )
 
-// This file is how the Table of a zone in memory persists: as one page with every key.
+// This file is how a Table persists: as one page with every key.
 
-// Changes returns a number that moves on whenever Save would write something else.
+type savedTable struct {
+	document
+
+	// Skew is how many milliseconds the clock of the overrides' ends is ahead of the system's.
+	Skew int64 `json:"skew,omitempty"`
+
+	// Origin is for the copy of a shared store, with its times on the system's clock.
+	Origin origin `json:"origin,omitzero"`
+}
+
+// Changes returns a number that moves on whenever Save would write something else. It is 0
+// for a table that has never had an override.
 func (t *Table) Changes() uint64 { return t.changes.Load() }
 
 // Save writes what is in force.
 func (t *Table) Save(w io.Writer) error {
-	all := page{}
-	for key, f := range t.All() {
-		all[key] = f.Override
+	var from *origin // read first, since a copy that is newer than its origin says does no harm
+	if t.source != nil {
+		from = t.source.origin.Load()
 	}
-	return json.NewEncoder(w).Encode(document{Version: formatVersion, Keys: all})
+	snap, offset := t.snapshot.Load(), clock.Offset()
+	saved := savedTable{document: document{Version: formatVersion, Keys: page{}}, Skew: snap.skew - offset}
+	for key, f := range snap.all(t.clock()) {
+		saved.Keys[key] = f.Override
+	}
+	if from != nil {
+		saved.Tokens, saved.Origin = snap.index().Tokens, from.later(offset)
+	}
+	return json.NewEncoder(w).Encode(saved)
 }
 
-// Load fills a new table with what Save wrote.
-func (t *Table) Load(saved *io.SectionReader) error {
-	text, err := io.ReadAll(saved)
+// Load fills a new table with what Save wrote. That of a shared zone holds until the store is heard from.
+func (t *Table) Load(from *io.SectionReader) error {
+	text, err := io.ReadAll(from)
 	if err != nil {
 		return err
 	}
-	d, err := parse(string(text) + "\n") // an empty file is a damaged one
-	if err != nil {
+	var saved savedTable
+	if err := saved.check(json.Unmarshal(text, &saved)); err != nil {
 		return err
 	}
 	pages := map[int]page{}
-	for key, o := range d.Keys {
+	for key, o := range saved.Keys {
 		if pages[pageOf(key)] == nil {
 			pages[pageOf(key)] = page{}
 		}
 		pages[pageOf(key)][key] = o
 	}
-	var snap snapshot
-	for p, keys := range pages {
-		snap.setPage(p, keys, "loaded")
+	offset := clock.Offset()
+	snap := snapshot{skew: saved.Skew + offset}
+	for p := range pageCount {
+		token := saved.Tokens[p]
+		if token == "" && pages[p] != nil {
+			token = newToken()
+		}
+		snap.setPage(p, pages[p], token)
 	}
-	t.snapshot.Store(&snap)
+	t.adopt(&snap, saved.Origin.later(-offset))
 	return nil
 }

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
@@ -47,7 +46,7 @@ type Rates []algorithms.Window
 
 // MarshalText implements encoding.TextMarshaler.
 func (r Rates) MarshalText() ([]byte, error) {
-	return []byte(strings.Join(rate.FormatAll(r), " ")), nil
+	return []byte(rate.FormatList(r)), nil
 }
 
 // UnmarshalText implements encoding.TextUnmarshaler.

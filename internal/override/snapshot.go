@@ -1,8 +1,10 @@
 package override
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
+	"iter"
 	"strconv"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -11,31 +13,38 @@ import (
 // A zone's overrides are stored as metadata, in JSON. Pages share them out by the first byte
 // of the key, so that a change makes other nodes fetch only a small part. The index has
 // a random token for each page that is not empty, and the token changes with the page.
+// The index repeats the marker, so that one read tells a node that all is as it was.
 //
-//	overrides     {"version": 1, "tokens": {"<page>": "<token>"}}
+//	marker        {"version": 1, "marker": <marker>, "tokens": <those of a copy that was put back>}
+//	overrides     {"version": 1, "marker": <marker>, "tokens": {"<page>": "<token>"}}
 //	overrides.<n> {"version": 1, "keys": {"<fingerprint>": <Override>}}
 const (
 	formatVersion = 1
 	indexName     = "overrides"
+	markerName    = "marker"
 	pageCount     = 64
+	tokenLength   = 12
 )
 
 func pageName(p int) string { return indexName + "." + strconv.Itoa(p) }
 
 func pageOf(key store.Key) int { return int(key[0]) % pageCount }
 
+func newToken() string { return rand.Text()[:tokenLength] }
+
 type page map[store.Key]Override
 
-// document is an index, a page, or the file of a zone in memory.
+// document is an index, a page or a marker.
 type document struct {
 	Version int            `json:"version"`
+	Marker  marker         `json:"marker,omitzero"`
 	Tokens  map[int]string `json:"tokens,omitempty"`
 	Keys    page           `json:"keys,omitempty"`
 }
 
 // text returns what is stored, which is empty if there is nothing to keep.
 func (d document) text() string {
-	if len(d.Tokens)+len(d.Keys) == 0 {
+	if len(d.Tokens)+len(d.Keys) == 0 && d.Marker.ID == "" {
 		return ""
 	}
 	text, _ := json.Marshal(d) // none of its parts can fail
@@ -51,14 +60,19 @@ func parse(text string) (d document, err error) {
 	if text == "" {
 		return d, nil
 	}
-	err = json.Unmarshal([]byte(text), &d)
+	err = d.check(json.Unmarshal([]byte(text), &d))
+	return d, err
+}
+
+// check is given the error of reading d.
+func (d *document) check(err error) error {
 	switch {
 	case d.Version > formatVersion:
-		return d, Unreadable(fmt.Sprintf("it has format version %d, and this release reads %d", d.Version, formatVersion))
+		return Unreadable(fmt.Sprintf("it has format version %d, and this release reads %d", d.Version, formatVersion))
 	case err != nil || d.Version != formatVersion:
-		return d, Unreadable("it is cut short or damaged")
+		return Unreadable("it is cut short or damaged")
 	}
-	return d, nil
+	return nil
 }
 
 // snapshot is a node's copy at one time. It never changes once a Table has it.
@@ -92,6 +106,19 @@ func (snap *snapshot) find(key store.Key) (o Override, found bool) {
 		o, found = snap.pages[pageOf(key)][key]
 	}
 	return o, found
+}
+
+// all yields what is in force at the given time on the node's clock.
+func (snap *snapshot) all(clock int64) iter.Seq2[store.Key, InForce] {
+	return func(yield func(store.Key, InForce) bool) {
+		for _, p := range snap.pages {
+			for key, o := range p {
+				if f := o.at(clock + snap.skew); f.Any() && !yield(key, f) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // stale returns the pages whose tokens differ from the index's.

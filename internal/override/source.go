@@ -4,8 +4,8 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
@@ -24,30 +24,81 @@ const (
 	// leastPause lies between two checks in the background.
 	leastPause = 250
 
-	// pagesACall bounds how long one call holds the store.
-	pagesACall = 16
+	// A node that is not deciding checks this often, but only while it has overrides that it might have to put back.
+	idlePause = 3 * time.Second
+
+	// A check that meets another node's write tries so many times.
+	checkTries = 3
 )
 
 type source struct {
-	remote  *shared.Store
-	limits  *store.Limits
-	key     store.Key // which only picks a Cluster's server
-	changed func(store.Key)
+	remote *shared.Store
+	limits *store.Limits
+	key    store.Key // which only picks a Cluster's server
 
+	changed func(store.Key)
+	hooks   atomic.Pointer[Hooks] // nil unless it is started
+
+	origin                atomic.Pointer[origin]
 	renewAt, trustedUntil atomic.Int64
-	advised               string // used only during an update
+	watching              atomic.Bool
+
+	advised, lostMarker string // used only during an update
+}
+
+// Hooks hear of what a table finds in its store.
+type Hooks struct {
+	// Changed hears that the copy has. It must not wait.
+	Changed func()
+
+	// Lost hears that the store has lost its data, which it still had at the given time on the node's clock.
+	Lost func(confirmed int64)
 }
 
 // NewShared returns the table of a zone in a shared store, and touches no network. It
 // calls changed for at least the keys whose overrides it finds changed.
 func NewShared(remote *shared.Store, zone shared.Keyspace, clock func() int64, changed func(store.Key)) *Table {
-	t, digest := New(clock), sha256.Sum256([]byte(zone.Zone))
+	t, digest, home := New(clock), sha256.Sum256([]byte(zone.Zone)), sha256.Sum256([]byte(remote.Location))
 	t.source = &source{remote: remote, limits: &store.Limits{Zone: zone.Zone, Algorithm: zone.Algorithm}, key: store.Key(digest[:]), changed: changed}
+	t.source.origin.Store(&origin{Store: store.Key(home[:]).String()})
 	return t
 }
 
 // Inherit has a new table apply another's overrides until it has heard from its own store.
-func (t *Table) Inherit(earlier *Table) { t.snapshot.Store(earlier.snapshot.Load()) }
+func (t *Table) Inherit(earlier *Table) {
+	var from origin
+	if earlier.source != nil {
+		from = *earlier.source.origin.Load()
+	}
+	t.adopt(earlier.snapshot.Load(), from)
+	t.changes.Add(earlier.changes.Load())
+}
+
+// Start is for a config that has come to serve. It does nothing for a zone in memory.
+func (t *Table) Start(hooks Hooks) {
+	if t.source != nil {
+		t.source.hooks.Store(&hooks)
+		t.watch()
+	}
+}
+
+// Close ends the checks that no request asks for.
+func (t *Table) Close() { t.source.hooks.Store(nil) }
+
+// watch keeps a copy confirmed, for as long as it has anything in force.
+func (t *Table) watch() {
+	s := t.source
+	if s.hooks.Load() == nil || t.isEmpty() || s.watching.Swap(true) {
+		return
+	}
+	time.AfterFunc(idlePause, func() {
+		if s.hooks.Load() != nil && !t.Trusted() {
+			t.Check()
+		}
+		s.watching.Store(false)
+		t.watch()
+	})
+}
 
 func (s *source) op(metadata *store.MetadataOp) *store.Op {
 	return &store.Op{Kind: store.Metadata, Key: s.key, Limits: s.limits, Metadata: metadata}
@@ -58,6 +109,9 @@ func (s *source) notify(pages ...page) {
 		for key := range p {
 			s.changed(key)
 		}
+	}
+	if hooks := s.hooks.Load(); hooks != nil {
+		hooks.Changed()
 	}
 }
 
@@ -121,7 +175,7 @@ func (t *Table) check(asked int64, askForIndex func(*store.Result) error) error 
 	err := askForIndex(&result)
 	took := t.clock() - asked
 	if err == nil {
-		err = t.catchUp(result.Texts[0])
+		err = t.catchUp(result.Texts[0], asked)
 	}
 	s, now := t.source, t.clock()
 	if err != nil {
@@ -129,6 +183,10 @@ func (t *Table) check(asked int64, askForIndex func(*store.Result) error) error 
 		s.renewAt.Store(now + leastPause)
 		s.trustedUntil.Store(now + trustedFor)
 		s.adviseOf(err)
+		if from := *s.origin.Load(); from.FailingSince == 0 {
+			from.FailingSince = asked
+			t.setOrigin(from)
+		}
 		return err
 	}
 	s.renewAt.Store(asked + max(leastPause, trustedFor-renewAhead-2*took))
@@ -146,51 +204,64 @@ func (s *source) adviseOf(err error) {
 	}
 }
 
-// catchUp makes every page at least as new as the given index.
-func (t *Table) catchUp(indexText string) error {
+// catchUp makes every page at least as new as an index that was asked for at the given time.
+func (t *Table) catchUp(indexText string, asked int64) error {
 	index, err := t.source.parse(indexName, indexText)
 	if err != nil {
 		return err
 	}
-	for pages := range slices.Chunk(t.snapshot.Load().stale(index), pagesACall) {
-		if _, err := t.fetch(pages...); err != nil {
-			return err
+	snap, from := t.snapshot.Load(), t.source.origin.Load()
+	stale, found := snap.stale(index), index.Marker
+	if len(stale) == 0 && (from.Marker.ID == "" || found.continues(from.Marker)) && !found.isDue(asked+snap.skew) {
+		t.setOrigin(origin{Store: from.Store, Marker: found, Confirmed: asked})
+		return nil
+	}
+	for range checkTries {
+		if _, err = t.sync(stale); !errors.Is(err, errContended) {
+			break
 		}
 	}
-	return nil
+	return err
 }
 
-// fetch reads pages together with the index, which has their tokens, and the store's clock.
-func (t *Table) fetch(pages ...int) (indexText string, err error) {
-	s, read := t.source, &store.MetadataOp{Names: []string{indexName}, Timed: true}
-	for _, p := range pages {
-		read.Names = append(read.Names, pageName(p))
+// sync brings the copy up to date, or the store if that has lost its data. It renews the marker if need be.
+func (t *Table) sync(pages []int) (*stored, error) {
+	s, asked, copied := t.source, t.clock(), t.snapshot.Load()
+	st, err := s.read(copied, t.clock, pages)
+	if err != nil {
+		return nil, err
 	}
-	var result store.Result
-	if err := s.remote.Do(s.op(read), &result); err != nil {
-		return "", err
-	}
-	snap := *t.snapshot.Load()
-	snap.skew = result.Clock - t.clock()
-	index, err := s.parse(indexName, result.Texts[0])
-	for i, p := range pages {
-		var d document
-		if err == nil && index.Tokens[p] != "" {
-			d, err = s.parse(pageName(p), result.Texts[1+i])
+	read := *st
+	switch from := *s.origin.Load(); {
+	case st.hasLost(from):
+		if hooks := s.hooks.Load(); hooks != nil && s.lostMarker != from.Marker.ID {
+			s.lostMarker = from.Marker.ID
+			hooks.Lost(from.Confirmed)
 		}
-		snap.setPage(p, d.Keys, index.Tokens[p])
+		if restored := st.restore(copied, from); st.marker != read.marker {
+			err = s.write(st, restored...)
+		}
+	case st.indexed != st.marker || st.marker.isDue(st.now):
+		if s.write(st) != nil {
+			st = &read // the overrides can do without, and the next check tries again
+		}
 	}
 	if err != nil {
-		return "", err
+		return nil, err
 	}
-	t.publish(&snap)
-	return result.Texts[0], nil
+	t.accept(st, asked)
+	return st, nil
 }
 
-func (s *source) parse(name, text string) (document, error) {
-	d, err := parse(text)
-	if err != nil {
-		err = fmt.Errorf("the stored key with %s in its name cannot be read, as %w", store.MetadataZone(s.limits.Zone, name), err)
+// accept makes what is stored the node's copy.
+func (t *Table) accept(st *stored, confirmed int64) {
+	t.publish(new(st.snapshot))
+	t.setOrigin(origin{Store: t.source.origin.Load().Store, Marker: st.marker, Confirmed: confirmed})
+	t.watch()
+}
+
+func (t *Table) setOrigin(from origin) {
+	if t.source.origin.Store(&from); !t.isEmpty() {
+		t.changes.Add(1) // its file is to say how recent it is
 	}
-	return d, err
 }

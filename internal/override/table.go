@@ -48,17 +48,22 @@ func (t *Table) Has(key store.Key) bool {
 }
 
 // All yields each key that has a ban or a grant in force, in no order.
-func (t *Table) All() iter.Seq2[store.Key, InForce] {
-	snap := t.snapshot.Load()
-	now := t.clock() + snap.skew
-	return func(yield func(store.Key, InForce) bool) {
-		for _, p := range snap.pages {
-			for key, o := range p {
-				if f := o.at(now); f.Any() && !yield(key, f) {
-					return
-				}
-			}
-		}
+func (t *Table) All() iter.Seq2[store.Key, InForce] { return t.snapshot.Load().all(t.clock()) }
+
+func (t *Table) isEmpty() bool {
+	for range t.All() {
+		return false
+	}
+	return true
+}
+
+// adopt gives a new table a copy from elsewhere.
+func (t *Table) adopt(snap *snapshot, from origin) {
+	if t.snapshot.Store(snap); !t.isEmpty() {
+		t.changes.Add(1)
+	}
+	if t.source != nil && from.Store == t.source.origin.Load().Store {
+		t.source.origin.Store(&from)
 	}
 }
 
@@ -89,7 +94,11 @@ func (t *Table) endUpdate() {
 
 // publish is called during an update.
 func (t *Table) publish(snap *snapshot) {
-	old := t.snapshot.Swap(snap)
+	old := t.snapshot.Load()
+	if snap.tokens == noOverrides.tokens && old == &noOverrides {
+		return
+	}
+	t.snapshot.Store(snap)
 	for p := range snap.pages {
 		if snap.tokens[p] == old.tokens[p] {
 			continue

@@ -177,14 +177,15 @@ func concurrentChangesAreKept(f *fleet) {
 		_, err := late.Lift(numbered(i))
 		must(f.T, err)
 	}
-	if stored := f.stored(); stored != "" {
+	if stored := f.stored(); strings.Contains(stored, "tokens") || strings.Contains(stored, "keys") {
 		f.Errorf("with every ban lifted, the store has %s", stored)
 	}
 }
 
 const (
-	pinnedIndex = `{"version":1,"tokens":{"1":"TOKEN"}}`
-	pinnedPage  = `{"version":1,"keys":{"41000000000000000000000000000000":{"address":"2001:db8::/64","ban":{"ends":1744938000000,"reason":"spam"},` +
+	pinnedMarker = `{"version":1,"marker":{"id":"MARKER","created":1744934400000,"ends":1747699200000,"changed":1744934400002}`
+	pinnedTokens = `,"tokens":{"1":"TOKEN"}}`
+	pinnedPage   = `{"version":1,"keys":{"41000000000000000000000000000000":{"address":"2001:db8::/64","ban":{"ends":1744938000000,"reason":"spam"},` +
 		`"grant":{"ends":1744941600000,"rates":"9/1m 5/calendar-month 2/concurrent"}}}}`
 	pinnedOverride = `ban 3600000 "spam" grant [9/1m 5/calendar-month 2/concurrent] 7200000 "" 2001:db8::/64`
 )
@@ -195,15 +196,25 @@ func storedFormatIsPinned(f *fleet) {
 	must(f.T, b.Ban(key, netip.MustParsePrefix("2001:db8::/64"), hour, "spam"))
 	must(f.T, b.Grant(key, noAddress, ratesOf("2/concurrent 9/1m 5/calendar-month"), 2*hour, ""))
 	want := map[bool]string{
-		true:  "srl:v1:api:.overrides.1:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[2]s\nsrl:v1:api:.overrides:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[1]s\n",
-		false: "api:.overrides:14c2529eb4498c5d1ffd6915d05bf58a 121m %s\napi:.overrides.1:14c2529eb4498c5d1ffd6915d05bf58a 121m %s\n",
+		true: "srl:v1:api:.marker:{FMJSnrRJjF0f_WkV0Fv1ig} 46081m %[1]s}\nsrl:v1:api:.overrides.1:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[3]s\n" +
+			"srl:v1:api:.overrides:{FMJSnrRJjF0f_WkV0Fv1ig} 46081m %[1]s%[2]s\n",
+		false: "api:.marker:14c2529eb4498c5d1ffd6915d05bf58a 46081m %[1]s}\napi:.overrides:14c2529eb4498c5d1ffd6915d05bf58a 46081m %[1]s%[2]s\n" +
+			"api:.overrides.1:14c2529eb4498c5d1ffd6915d05bf58a 121m %[3]s\n",
 	}[strings.HasSuffix(f.Name(), "redis")]
-	if got := strings.Replace(f.stored(), b.snapshot.Load().tokens[1], "TOKEN", 1); got != fmt.Sprintf(want, pinnedIndex, pinnedPage) {
+	random := strings.NewReplacer(b.snapshot.Load().tokens[1], "TOKEN", b.source.origin.Load().Marker.ID, "MARKER")
+	if got := random.Replace(f.stored()); got != fmt.Sprintf(want, pinnedMarker, pinnedTokens, pinnedPage) {
 		f.Errorf("the store has\n%s", got)
 	}
 	other := f.join(0)
 	other.Check()
 	expect(f.T, other, key, pinnedOverride)
+
+	// The first release of this format wrote no marker.
+	f.write(b, markerName, "")
+	f.write(b, indexName, `{"version":1`+pinnedTokens)
+	later := f.join(0)
+	later.Check()
+	expect(f.T, later, key, pinnedOverride)
 }
 
 func unreadableTextIsLeftAlone(f *fleet) {

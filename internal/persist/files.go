@@ -2,32 +2,51 @@ package persist
 
 import (
 	"io"
-	"path/filepath"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 )
 
 // The files' names are part of the stored format. Making a File touches no disk.
 
-// Counts returns the file of a zone's usage and automatic bans. It loads up to the store's ceiling.
-func Counts(directory, zone string, algorithm algorithms.Algorithm, store memory.Store) *File {
-	f := newFile(filepath.Join(directory, zone+"."+algorithm.String()+".counts"), counts{store, algorithm}, "counts")
-	f.eager = true
-	return f
+// CountsFile returns the file of a zone's usage and automatic bans.
+func (d *Directory) CountsFile(zone string, algorithm algorithms.Algorithm) *File {
+	return &File{directory: d, name: zone + "." + algorithm.String() + ".counts", subject: "counts"}
 }
 
-// Overrides returns the file of operators' bans and grants, which is made only for the first of them.
-func Overrides(directory, zone string, table *override.Table) *File {
-	return newFile(filepath.Join(directory, zone+".overrides"), table, "bans and grants")
+// OverridesFile returns the file of operators' bans and grants.
+func (d *Directory) OverridesFile(zone string) *File {
+	return &File{directory: d, name: zone + ".overrides", subject: "bans and grants"}
 }
 
-type counts struct {
-	store     memory.Store
-	algorithm algorithms.Algorithm
+func journalName(zone string, algorithm algorithms.Algorithm) string {
+	return zone + "." + algorithm.String() + ".journal"
 }
 
-func (c counts) Changes() uint64                    { return c.store.Table.Changes() }
-func (c counts) Save(w io.Writer) error             { return c.store.Table.Save(w, c.algorithm) }
-func (c counts) Load(saved *io.SectionReader) error { return c.store.Load(saved, c.algorithm) }
+// Counts is the Content of a CountsFile. It loads up to the store's ceiling.
+type Counts struct {
+	Store  memory.Store
+	Limits *store.Limits // the zone's own
+
+	// LongOnly leaves out short windows.
+	LongOnly bool
+}
+
+// Changes implements Content. A zone that keeps everything is saved even while it is
+// empty, so that a directory which cannot be written is reported at once.
+func (c Counts) Changes() uint64 {
+	changes := 2 * c.Store.Table.Changes(c.LongOnly)
+	if !c.LongOnly {
+		changes++
+	}
+	return changes
+}
+
+// Save implements Content.
+func (c Counts) Save(w io.Writer) error { return c.Store.Table.Save(w, c.Limits.Algorithm, c.LongOnly) }
+
+// Load implements Content.
+func (c Counts) Load(saved *io.SectionReader) error {
+	return c.Store.Load(saved, c.Limits.Algorithm, c.Limits.Windows)
+}

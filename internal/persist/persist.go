@@ -1,4 +1,4 @@
-// Package persist keeps a zone's memory in a file, so that it outlasts a restart.
+// Package persist keeps a zone's memory in files, so that it outlasts a restart.
 package persist
 
 import (
@@ -6,7 +6,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -21,48 +20,58 @@ const maxUnsaved = 30 * time.Second
 // Content is what a file keeps.
 type Content interface {
 	// Changes returns a number that moves on whenever a saving would differ from the last.
+	// It is 0 while there has been nothing to save.
 	Changes() uint64
 
 	Save(io.Writer) error
 	Load(*io.SectionReader) error
 }
 
-// File is one of a zone's files. It outlives a config, and writes nothing until it is started.
-type File struct {
-	path    string
-	content Content
-	subject string // of its log lines
+// Use is what one config keeps in a file.
+type Use struct {
+	Content Content
+	Logger  *zap.Logger
 
-	// eager files are saved at their start, so that a directory which cannot be written is reported at once.
-	eager bool
-
-	logger        atomic.Pointer[zap.Logger] // of the latest config
-	start         sync.Once
-	saveNow, stop chan struct{}
-	stopped       sync.WaitGroup
-
-	loadErr error
-	saved   uint64 // the content's Changes when the file last had them all
-	failure string // why the last saving failed, if it did
+	// Unasked is set if the config says nothing of files. A failure is then the directory's one warning.
+	Unasked bool
 }
 
-func newFile(path string, content Content, subject string) *File {
-	return &File{path: path, content: content, subject: subject, saveNow: make(chan struct{}, 1), stop: make(chan struct{})}
+// File is one of a zone's files. It outlives a config, and writes nothing until it is started.
+type File struct {
+	directory *Directory
+	name      string
+	subject   string // of its log lines
+
+	use     atomic.Pointer[Use] // of the latest config
+	saveDue atomic.Bool
+
+	// mu is held while it saves.
+	mu      sync.Mutex
+	timer   *time.Timer // nil unless it is started
+	loadErr error
+	saved   uint64 // the content's Changes when the file last had them all
+	failure error  // of the last saving
 }
 
 // Path returns where the file is.
-func (f *File) Path() string { return f.path }
+func (f *File) Path() string { return f.directory.path(f.name) }
 
 // Load fills new content from the file. Start reports a failure, since
 // caddy validate may well run as a user who cannot read the file.
-func (f *File) Load() {
-	if err := f.load(); !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
+func (f *File) Load(content Content) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err := load(f.Path(), content.Load); !isMissing(err) {
 		f.loadErr = err
 	}
 }
 
-func (f *File) load() error {
-	file, err := os.Open(f.path)
+func isMissing(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
+}
+
+func load(path string, read func(*io.SectionReader) error) error {
+	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
@@ -71,91 +80,77 @@ func (f *File) load() error {
 	if err != nil {
 		return err
 	}
-	return f.content.Load(io.NewSectionReader(file, 0, info.Size()))
+	return read(io.NewSectionReader(file, 0, info.Size()))
 }
 
-// Start begins the saving, unless an earlier config has. It is for a config that has come to serve.
-func (f *File) Start(logger *zap.Logger) {
-	f.logger.Store(logger.With(zap.String("file", f.path)))
-	f.start.Do(func() {
-		if f.loadErr != nil {
-			f.setAside()
-		}
-		f.stopped.Go(f.keepSaving)
-	})
-}
-
-// setAside keeps a file that was not loaded from being overwritten, if it can.
-func (f *File) setAside() {
-	aside := f.path + ".damaged"
-	moved := zap.String("moved_to", aside)
-	if os.Rename(f.path, aside) != nil {
-		moved = zap.Skip() // the saving will fail too, and say why
+// Start begins the saving, or goes on with it for a later config. It is for a config that has come to serve.
+func (f *File) Start(use Use) {
+	if f.use.Swap(&use) != nil {
+		return
 	}
-	f.logger.Load().Warn("saved "+f.subject+" cannot be loaded, so the zone starts afresh", zap.String("error", f.loadErr.Error()), moved)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.loadErr != nil {
+		use.Logger.Warn("saved "+f.subject+" cannot be loaded, so the zone starts afresh",
+			zap.String("file", f.Path()), zap.String("error", f.loadErr.Error()), f.directory.setAside(f.name))
+	}
+	f.timer = time.AfterFunc(0, func() { _ = f.SaveNow() })
 }
 
-func (f *File) keepSaving() {
-	for always := f.eager; ; always = false {
-		began := time.Now()
-		f.saveChanges(always)
-		// The next saving is to be complete within maxUnsaved of this one's start. Even the slowest rests as long as it ran.
-		took := time.Since(began)
-		select {
-		case <-time.After(max(took, maxUnsaved-2*took)):
-		case <-f.saveNow:
-		case <-f.stop:
-			f.saveChanges(false)
-			return
-		}
+// SaveNow saves any changes, and waits for that. It does nothing unless the file is started.
+func (f *File) SaveNow() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.saveDue.Store(false)
+	if f.timer == nil {
+		return nil
+	}
+	began := time.Now()
+	f.saveChanges()
+	// The next saving is to be complete within maxUnsaved of this one's start. Even the slowest rests as long as it ran.
+	took := time.Since(began)
+	f.timer.Reset(max(took, maxUnsaved-2*took))
+	return f.failure
+}
+
+// SaveSoon is SaveNow in the background.
+func (f *File) SaveSoon() {
+	if !f.saveDue.Swap(true) {
+		go func() { _ = f.SaveNow() }()
 	}
 }
 
 // saveChanges logs a failure once, and not every 30 s.
-func (f *File) saveChanges(always bool) {
-	changes := f.content.Changes()
-	if !always && changes == f.saved && f.failure == "" {
+func (f *File) saveChanges() {
+	use := f.use.Load()
+	changes := use.Content.Changes()
+	if changes == f.saved && f.failure == nil {
 		return
 	}
-	err := f.Save()
+	err, before := f.Save(use.Content), f.failure
+	f.saved, f.failure = changes, err
 	switch {
-	case err == nil:
-		if f.failure != "" {
-			f.logger.Load().Info(f.subject + " are saved again")
-		}
-		f.saved, f.failure = changes, ""
-	case err.Error() != f.failure:
-		f.failure = err.Error()
-		f.logger.Load().Error(f.subject+" cannot be saved, and a restart would lose them", zap.String("error", f.failure))
+	case err != nil && use.Unasked:
+		f.directory.warn(use.Logger, err)
+	case err != nil && (before == nil || err.Error() != before.Error()):
+		use.Logger.Error(f.subject+" cannot be saved, and a restart would lose them", zap.String("file", f.Path()), zap.String("error", err.Error()))
+	case err == nil && before != nil:
+		use.Logger.Info(f.subject+" are saved again", zap.String("file", f.Path()))
 	}
 }
 
-// Save replaces the file in one step, so that a crash leaves either the old or the new.
-func (f *File) Save() error {
-	if err := os.MkdirAll(filepath.Dir(f.path), 0o700); err != nil {
-		return err
-	}
-	draft, err := os.OpenFile(f.path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(f.content.Save(draft), draft.Sync(), draft.Close()); err != nil {
-		_ = os.Remove(draft.Name()) // a full disk gets its room back
-		return err
-	}
-	return os.Rename(draft.Name(), f.path)
-}
-
-// SaveSoon brings the next saving forward to now, and does not wait for it.
-func (f *File) SaveSoon() {
-	select {
-	case f.saveNow <- struct{}{}:
-	default:
-	}
+// Save replaces the file with the content.
+func (f *File) Save(content Content) error {
+	return f.directory.replace(f.name, func(draft *os.File) error { return content.Save(draft) })
 }
 
 // Close saves a last time if the file was started, and waits for that.
 func (f *File) Close() {
-	close(f.stop)
-	f.stopped.Wait()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.timer != nil {
+		f.timer.Stop()
+		f.timer = nil
+		f.saveChanges()
+	}
 }

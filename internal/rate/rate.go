@@ -183,6 +183,9 @@ func Format(w algorithms.Window) string {
 	return strconv.FormatInt(w.Limit, 10) + "/" + FormatSize(w.Size)
 }
 
+// FormatList returns what ParseList reads.
+func FormatList(rates []algorithms.Window) string { return strings.Join(FormatAll(rates), " ") }
+
 // FormatAll formats each of the windows.
 func FormatAll(windows []algorithms.Window) []string {
 	rates := make([]string, len(windows))

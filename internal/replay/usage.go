@@ -26,6 +26,7 @@ type usage struct {
 func newUsage(kind store.Kind, limits store.Limits) *usage {
 	u := &usage{op: store.Op{Kind: kind, Limits: &limits, Cost: 1, Amount: 1}, untilSweep: minSweepInterval}
 	u.store = memory.Store{Table: memory.NewTable(func() int64 { return u.now }), MaxBytes: math.MaxInt64}
+	u.store.Table.Offset = func(int64) int64 { return 0 } // a log's times owe nothing to this machine's clock
 	return u
 }
 

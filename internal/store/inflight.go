@@ -40,9 +40,12 @@ type Tracking struct {
 	// same for all the records in one store.
 	Life int64
 
-	// Read asks for the result's Pending, unless the result is OK.
-	Read bool
+	// Read asks for the result's Pending, unless the result is OK. ReadAlways asks in any case.
+	Read, ReadAlways bool
 }
+
+// Reads reports whether a result is to have Pending.
+func (t *Tracking) Reads(result *Result) bool { return t.ReadAlways || t.Read && !result.OK }
 
 // IsTake reports whether the operation asks for admission.
 func (op *Op) IsTake() bool { return op.Kind == Take || op.Kind == Attempt }

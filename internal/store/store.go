@@ -22,8 +22,8 @@ const Concurrent = math.MaxInt64
 // Store keeps usage. It keeps no limits: those come with each operation.
 type Store interface {
 	// Do runs one operation on one key, atomically, and is safe for concurrent
-	// use. A refusal is a result. An error means that the store broke, and the
-	// operation may or may not have run; result is then left as it was.
+	// use. A refusal is a result. An error means that the store broke, and result is then
+	// left as it was. The operation may have run only if the error is an InDoubt.
 	Do(op *Op, result *Result) error
 }
 
@@ -90,6 +90,14 @@ func (l Limits) WithRates(rates []algorithms.Window) *Limits {
 	return &l
 }
 
+// LongestWindow returns its size, or 0 if there is none.
+func (l *Limits) LongestWindow() (size int64) {
+	for _, w := range l.Windows {
+		size = max(size, w.Size)
+	}
+	return size
+}
+
 // Rates returns how many rates there are: the windows, and then any slots.
 func (l *Limits) Rates() int {
 	if l.HasSlots {
@@ -133,7 +141,8 @@ const (
 	Settle
 
 	// Ban refuses the key until the time in Amount. It does nothing if the key
-	// is banned already, or was reset since Receipt. It has no Tracking.
+	// is banned already, or was reset since Receipt. It has no Tracking. Without a Receipt
+	// it bans even a key that the store does not hold, and its ends count from now.
 	Ban
 
 	// Reset forgets the key, and yields no result. It has no Tracking.
@@ -155,6 +164,10 @@ const (
 	// Forgive clears the usage of the Limits' windows, but for the pending charges, whose
 	// receipts stay good. It leaves any ban. It needs a Tracking, which writes no record.
 	Forgive
+
+	// Resolve finds the Outcome of an operation on the same key and limits that was
+	// InDoubt, and keeps it from running later. Only shared stores have any.
+	Resolve
 )
 
 // Op is one operation on one key.
@@ -166,7 +179,8 @@ type Op struct {
 	Amount  int64
 	Receipt *Receipt
 
-	// Terms are for a Lease. A take may have a Life too, which dates its charge in the same way.
+	// Terms are for a Lease. Any other charge may have a Life too, which dates it in the same
+	// way. A negative one dates it back, as far as the log's newest entry.
 	Terms Terms
 
 	// Tracking is nil if the operation leaves the key's in-flight records alone.
@@ -174,6 +188,7 @@ type Op struct {
 
 	BanTerms *BanTerms   // may be set for a Ban
 	Metadata *MetadataOp // for the Kind of that name
+	Ticket   *Ticket     // for a Resolve
 
 	// Spared are the in-flight records that a Forgive finds. The store fills them in.
 	Spared []InFlight
@@ -181,8 +196,8 @@ type Op struct {
 
 // Receipt says where a charge went.
 type Receipt struct {
-	Generation uint32
-	Stamps     [MaxWindows]int64
+	Generation uint32            `json:"generation"`
+	Stamps     [MaxWindows]int64 `json:"stamps"`
 }
 
 // Result is the state of a key after an operation.
@@ -221,6 +236,9 @@ type Result struct {
 	// Usage is what a Survey found, and Texts are the metadata that was read. They never change.
 	Usage []Usage
 	Texts []string
+
+	// Outcome is what a Resolve found.
+	Outcome *Outcome
 }
 
 // Reading is the usage of one window. FitEntry is 0 when the result is OK.

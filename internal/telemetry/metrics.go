@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	dto "github.com/prometheus/client_model/go"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
 )
 
@@ -35,7 +36,7 @@ type History struct {
 
 	decisions                           [len(verdictNames)]prometheus.Counter
 	nearMisses, bans, errors, fallbacks prometheus.Counter
-	leased, leasedAfterWait             prometheus.Counter
+	leased, leasedAfterWait, losses     prometheus.Counter
 	latency, waits                      prometheus.Histogram
 
 	mu       sync.Mutex
@@ -52,6 +53,7 @@ func NewHistory(zone string) *History {
 	h.bans = h.counter("bans_total", "Bans begun on this node.")
 	h.errors = h.counter("store_errors_total", "Calls to the shared store that failed or gave way to a backlog.")
 	h.fallbacks = h.counter("fallback_decisions_total", "Requests decided without the shared store.")
+	h.losses = h.counter("store_losses_total", "Times that the shared store was found to have lost the zone's data.")
 	const leasedHelp = "Requests admitted from a lease, by whether they had to wait for it."
 	h.leased = h.counter("leased_decisions_total", leasedHelp, "waited", "false")
 	h.leasedAfterWait = h.counter("leased_decisions_total", leasedHelp, "waited", "true")
@@ -105,6 +107,9 @@ func (h *History) StoreAnswered(took time.Duration, err error) {
 	}
 }
 
+// StoreLostData reports that the shared store has.
+func (h *History) StoreLostData() { h.losses.Inc() }
+
 var (
 	upDesc        = describe("store_up", "Whether the shared store decides the zone: 0 while on_error applies, on any shard.")
 	keysDesc      = describe("keys", "Keys in this node's memory.")
@@ -112,6 +117,10 @@ var (
 	evictionsDesc = describe("evictions_total", "Keys forgotten early to stay under max_size.")
 	waitingDesc   = describe("waiting_requests", "Requests that wait in a queue on this node.")
 	runningDesc   = describe("running_requests", "Requests that hold a slot on this node.")
+
+	journalDesc = describe("journal_changes", "Changes that wait on this node for the shared store.")
+	writtenDesc = describe("journal_written_total", "Changes that have reached the shared store late.")
+	droppedDesc = describe("journal_dropped_total", "Changes that the shared store will never get.")
 )
 
 func describe(name, help string) *prometheus.Desc {
@@ -121,8 +130,10 @@ func describe(name, help string) *prometheus.Desc {
 // Gauges are read from a zone when it is scraped.
 type Gauges struct {
 	Memory func() memory.Stats
-	Up     func() bool // nil without a shared store
-	Leases bool        // whether the zone asks for them
+
+	Up      func() bool // nil without a shared store, like Journal
+	Journal func() backend.JournalStats
+	Leases  bool // whether the zone asks for them
 
 	Waiting func() int // nil if no request can wait
 	Running func() int64
@@ -165,6 +176,11 @@ func (r *Reporter) Collect(metrics chan<- prometheus.Metric) {
 	metrics <- h.latency
 	metrics <- h.errors
 	metrics <- h.fallbacks
+	metrics <- h.losses
+	journal := r.gauges.Journal()
+	metrics <- prometheus.MustNewConstMetric(journalDesc, prometheus.GaugeValue, float64(journal.Size), h.zone)
+	metrics <- prometheus.MustNewConstMetric(writtenDesc, prometheus.CounterValue, float64(journal.Written), h.zone)
+	metrics <- prometheus.MustNewConstMetric(droppedDesc, prometheus.CounterValue, float64(journal.Dropped), h.zone)
 	if r.gauges.Leases {
 		metrics <- h.leased
 		metrics <- h.leasedAfterWait

@@ -130,6 +130,11 @@ func (w *StoreWatcher) Up(shard string, after time.Duration) {
 	w.out.announce(zap.InfoLevel, "store up", "store_up", w.store, shardField(shard), zap.Float64("downtime", after.Round(time.Millisecond).Seconds()))
 }
 
+// LostData implements shared.Watcher.
+func (w *StoreWatcher) LostData() {
+	w.out.announce(zap.ErrorLevel, "store lost its data", "store_lost_data", w.store)
+}
+
 // CallFailed implements shared.Watcher.
 func (w *StoreWatcher) CallFailed(cause error) {
 	if w.failures.allow() {

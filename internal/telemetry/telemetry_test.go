@@ -31,7 +31,7 @@ func newFixture(t *testing.T) *fixture {
 
 	state := limiter.NewState(func() int64 { return 1 })
 	request := &limiter.Request{Cost: 1, Limits: &store.Limits{MaxEntries: 1, Windows: []algorithms.Window{{Limit: 1, Size: 60_000}}}}
-	l := limiter.New(limiter.Policy{MaxBytes: 1 << 20}, state, nil, nil, nil)
+	l := limiter.New(limiter.Policy{MaxBytes: 1 << 20}, state, nil, nil, limiter.Hooks{})
 	f.allowed, _ = l.Take(t.Context(), request)
 	f.refused, _ = l.Take(t.Context(), request)
 	return f

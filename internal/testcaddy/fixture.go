@@ -10,6 +10,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -55,9 +57,17 @@ func New(t testing.TB) *Fixture {
 	f := &Fixture{TB: t, Dir: testserver.Dir(t), Address: testserver.Address(testserver.Port(t)), Dump: func() string { return "" }}
 	f.Proxies = "trusted_proxies static 10.0.0.1/32"
 	f.At(0)
-	t.Cleanup(f.Stop)
+	f.useNewDataDirectory()
 	return f
 }
+
+func (f *Fixture) useNewDataDirectory() {
+	f.Setenv("XDG_DATA_HOME", testserver.Dir(f))
+	f.Cleanup(f.Stop) // it saves as it stops
+}
+
+// Saved returns the default directory of the zones' files.
+func (*Fixture) Saved() string { return filepath.Join(caddy.AppDataDir(), "sliding_ratelimit") }
 
 // At sets the clock of every zone and store.
 func (f *Fixture) At(sinceEpoch time.Duration) { now.Store(Epoch.Add(sinceEpoch).UnixMilli()) }
@@ -87,11 +97,14 @@ func EveryStore(t *testing.T, cases map[string]func(f *Fixture)) {
 	run("postgres", (*Fixture).usePostgres)
 }
 
+// upkeep matches the stored keys that say nothing of any client.
+var upkeep = regexp.MustCompile(`:\.(probe|commit|marker|overrides):`)
+
 func (f *Fixture) useRedis() {
 	server, prefix := testserver.SharedRedis(f), testserver.Namespace()
 	f.Store = fmt.Sprintf("redis %s {\nprefix %s\ntimeout 20s\n}\non_error deny", server.KeepingKeys(), prefix)
 	f.Dump = func() string {
-		return strings.Join(slices.DeleteFunc(server.Keys(prefix+":v1:*"), func(key string) bool { return strings.Contains(key, ".probe") }), " ")
+		return strings.Join(slices.DeleteFunc(server.Keys(prefix+":v1:*"), func(key string) bool { return upkeep.MatchString(key) }), " ")
 	}
 	f.Cleanup(f.Stop) // while it can still reach the server
 }
@@ -101,7 +114,7 @@ func (f *Fixture) usePostgres() {
 	f.Store = fmt.Sprintf("postgres %s {\ntable %s\ntimeout 20s\n}\non_error deny", server.URL, table)
 	f.Dump = func() string {
 		server.Await(table, "SELECT to_regclass('"+table+"')")
-		return server.Query("SELECT string_agg(key, ' ') FROM " + table + " WHERE key NOT LIKE '%.probe%'")
+		return server.Query("SELECT string_agg(key, ' ') FROM " + table + " WHERE key !~ '" + upkeep.String() + "'")
 	}
 }
 
@@ -165,6 +178,7 @@ func (f *Fixture) OnAnotherNode(directives string) {
 	f.Helper()
 	if f.Store != "" {
 		f.Stop()
+		f.useNewDataDirectory()
 	}
 	f.Load(directives)
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
@@ -26,17 +27,19 @@ type Zone struct {
 	Reporter *telemetry.Reporter
 	Logger   *zap.Logger
 
-	table                      *memory.Table
-	shared                     *shared.Store
-	planOf, ratesOf, modeOf    *Lookup
-	ownPlan                    *Plan
-	byValue                    map[string]*Plan  // nil means unlimited
-	byRange                    key.Ranges[*Plan] // the plans of byValue that name addresses
-	dynamic                    dynamicPlans
-	exempt                     key.Ranges[struct{}]
-	badRates, badCosts         warningThrottle
-	clock                      func() int64
-	stopProbing, saveOverrides func()
+	table                                *memory.Table
+	shared                               *shared.Store
+	planOf, ratesOf, modeOf              *Lookup
+	ownPlan                              *Plan
+	byValue                              map[string]*Plan  // nil means unlimited
+	byRange                              key.Ranges[*Plan] // the plans of byValue that name addresses
+	dynamic                              dynamicPlans
+	exempt                               key.Ranges[struct{}]
+	badRates, badCosts, evictions, drops warningThrottle
+	clock                                func() int64
+	history                              *telemetry.History
+	stopProbing                          func()
+	saveChange                           func() error
 }
 
 // Resources are what a zone uses, and does not own.
@@ -51,8 +54,8 @@ type Resources struct {
 	Shared *shared.Store
 	Store  string
 
-	// SaveOverrides is nil unless they are kept in a file.
-	SaveOverrides func()
+	// SaveChange saves what an operator has done. It is nil if the zone has no files.
+	SaveChange func() error
 }
 
 // New returns a zone, and logs what is legal in its rules but probably not meant.
@@ -60,19 +63,21 @@ type Resources struct {
 func New(name string, rules *Rules, r Resources) *Zone {
 	z := &Zone{
 		Rules: rules, Name: name, Store: r.Store, Logger: r.Output.Logger.With(zap.String("zone", name)),
-		table: r.State.Table, shared: r.Shared, clock: r.Clock, saveOverrides: r.SaveOverrides,
+		table: r.State.Table, shared: r.Shared, clock: r.Clock, history: r.History, saveChange: r.SaveChange,
 	}
 	var remote backend.SharedStore // a nil pointer would not make a nil interface
 	if r.Shared != nil {
 		remote = r.Shared
 	}
-	z.Limiter = limiter.New(z.Policy, r.State, r.Overrides, remote, r.History.StoreAnswered)
+	z.Limiter = limiter.New(z.Policy, r.State, r.Overrides, remote, limiter.Hooks{
+		Hooks: backend.Hooks{Answered: r.History.StoreAnswered, Dropped: z.warnOfDrop, Banned: z.reportLateBan}, Evicted: z.warnOfEviction,
+	})
 	gauges := telemetry.Gauges{Memory: z.MemoryStats, Leases: z.Lease, Running: z.Limiter.Running, Slots: z.HasSlots() || z.RateFrom != ""}
 	if z.Queues() {
 		gauges.Waiting = z.Limiter.Waiting
 	}
 	if r.Shared != nil {
-		gauges.Up, z.stopProbing = z.StoreUp, r.Shared.Serve(z.keyspace())
+		gauges.Up, gauges.Journal, z.stopProbing = z.StoreUp, r.State.Journal().Stats, r.Shared.Serve(z.keyspace())
 	}
 	z.Reporter = telemetry.NewReporter(r.History, r.Output, gauges, z.Sizes(), r.Clock)
 	z.makePlans()
@@ -98,12 +103,39 @@ func (z *Zone) Close() {
 	}
 }
 
-// Overridden is called when an operator has changed a key's ban or grant on this node.
-func (z *Zone) Overridden(key store.Key) {
+// Overridden is called when an operator has changed a key on this node. It returns
+// why a restart would undo the change, if the zone is in memory and its file has failed.
+func (z *Zone) Overridden(key store.Key) (unsaved error) {
 	z.Limiter.Reconsider(key)
-	if z.saveOverrides != nil {
-		z.saveOverrides()
+	if z.saveChange == nil {
+		return nil
 	}
+	if err := z.saveChange(); !z.IsShared() {
+		return err
+	}
+	return nil
+}
+
+// StoreLostData reports that the zone's store has, since the given time.
+func (z *Zone) StoreLostData(confirmed int64) {
+	z.history.StoreLostData()
+	z.shared.ReportLoss(confirmed, z.clock())
+}
+
+func (z *Zone) warnOfEviction() {
+	if z.evictions.isDue(z.clock()) {
+		z.Logger.Warn("the zone is at max_size, and forgets the keys that have used least; raise it in the memory block", zap.Int64("max_size", z.MaxBytes))
+	}
+}
+
+func (z *Zone) warnOfDrop(cause error) {
+	if z.drops.isDue(z.clock()) {
+		z.Logger.Error("changes are dropped from the journal", zap.String("error", cause.Error()))
+	}
+}
+
+func (z *Zone) reportLateBan(digest store.Key, address netip.Prefix, d decision.Decision) {
+	z.Reporter.Banned(z.Observe, &d, new(key.Stored(digest, address)), address.Addr())
 }
 
 func (z *Zone) keyspace() shared.Keyspace {

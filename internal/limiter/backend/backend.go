@@ -1,18 +1,17 @@
 // Package backend is where a zone's requests are counted: in this node's memory, or in a
-// shared store, with a cache of its refusals in front and on_error behind.
+// shared store, with a cache of its refusals in front, on_error behind, and a journal of what it has missed.
 package backend
 
 import (
 	"net/netip"
 	"sync"
-	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/inflight"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// Backend is Local or Remote. Its Do runs corrections and readings, and never falls back.
+// Backend is Local or Remote. Its Do and Correct never fall back.
 type Backend interface {
 	inflight.Store
 	store.Scanner
@@ -30,8 +29,8 @@ type Backend interface {
 	// Address returns the address that a key's ban has kept, or the zero Prefix.
 	Address(key store.Key, limits *store.Limits) netip.Prefix
 
-	// LastOutage returns how long the key's server was last down, and how long ago that ended.
-	LastOutage(key store.Key) (lasted, ago time.Duration)
+	// InDoubt reports whether usage that looks settled may yet be given back.
+	InDoubt(key store.Key) bool
 }
 
 // Inspect decides a cost by what the backend holds at this moment, and charges nothing.
@@ -65,6 +64,9 @@ type Call struct {
 	// Uncached keeps a take away from the cache of refusals.
 	Uncached bool
 
+	// WriteBack is set for a take that the store has failed.
+	WriteBack WriteBack
+
 	asked stamp
 }
 
@@ -90,6 +92,12 @@ func (c *Call) Run(b Backend) error {
 	return err
 }
 
+// Correct is Run for a correction, which b makes later if it fails now.
+func (c *Call) Correct(b Backend) error {
+	c.RanOn = b
+	return b.Correct(&c.Op, &c.Result)
+}
+
 // Decision returns the Result's numbers as they are.
 func (c *Call) Decision(outcome decision.Outcome) decision.Decision {
 	return c.Attribute(decision.Of(outcome, &c.Op, &c.Result))
@@ -105,7 +113,10 @@ func (c *Call) Judge() decision.Decision {
 }
 
 // Pending returns the part of the Result's usage that others may yet get back.
-func (c *Call) Pending() inflight.Pending { return inflight.PendingIn(&c.Result, c.Paid) }
+func (c *Call) Pending() inflight.Pending {
+	inDoubt := c.Op.Tracking != nil && c.Op.Tracking.Read && c.RanOn.InDoubt(c.Op.Key)
+	return inflight.PendingIn(&c.Result, c.Paid, inDoubt)
+}
 
 // Attribute gives a decision that was made from the Result its Source.
 func (c *Call) Attribute(d decision.Decision) decision.Decision {

@@ -31,8 +31,7 @@ type Cache struct {
 	resets   atomic.Uint32
 }
 
-// NewCache returns an empty cache. Its owner calls Sweep to free what has ended.
-func NewCache(budget *keymap.Budget, clock func() int64) *Cache {
+func newCache(budget *keymap.Budget, clock func() int64) *Cache {
 	return &Cache{entries: keymap.Map[*entry]{Budget: budget.Part()}, clock: clock}
 }
 
@@ -123,8 +122,7 @@ func (c *Cache) invalidate(op *store.Op, done bool) {
 	})
 }
 
-// Sweep frees the entries that have ended.
-func (c *Cache) Sweep() {
+func (c *Cache) sweep() {
 	now := c.clock()
 	c.entries.Sweep(func(e *entry) bool { return e.ends() <= now })
 }

@@ -3,6 +3,7 @@ package backend
 import (
 	"errors"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/inflight"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -21,9 +22,10 @@ const (
 
 // FallBack does what on_error says with a take that the store has failed.
 func (r *Remote) FallBack(c *Call, err error) decision.Decision {
-	c.RanOn = nil
-	if c.Op.ClaimsSlot() && !shared.NeverRan(err) {
-		inflight.Withdraw(r, &c.Op)
+	c.RanOn, c.WriteBack = nil, WriteBack{}
+	// A request whose charge is withdrawn is owed to the short windows too.
+	if withdrawn := r.withdrawLater(&c.Op, err); withdrawn && len(c.Op.Limits.Windows) > 0 || c.Op.Limits.HasLongWindow() {
+		c.WriteBack = WriteBack{r, !withdrawn, errors.Is(err, shared.ErrBusy)}
 	}
 	switch {
 	case r.OnError == OnErrorDeny:
@@ -31,7 +33,26 @@ func (r *Remote) FallBack(c *Call, err error) decision.Decision {
 	case r.OnError == OnErrorAllow && !errors.Is(err, shared.ErrBusy):
 		return decision.Decision{Outcome: decision.Unchecked, Source: decision.FromFallback}
 	}
+	r.resume(c.Op.Key, c.Op.Limits, err)
 	return r.takeLocally(c)
+}
+
+// resume has the fallback's long windows go on from the store's last reading. The change
+// that it leaves in the journal has them forgotten again once the store is back.
+func (r *Remote) resume(key store.Key, limits *store.Limits, cause error) {
+	if !limits.HasLongWindow() {
+		return
+	}
+	defer r.Journal.wake()
+	k := r.Journal.lock(key)
+	defer k.unlock()
+	k.add(&change{Kind: store.Settle, Local: true, backlog: errors.Is(cause, shared.ErrBusy), limits: limits, Time: r.clock()}, r.Fallback.MaxBytes)
+	if readings, at := r.lastReadings.take(key, limits); readings != nil {
+		for i := range readings {
+			readings[i].Current = min(readings[i].Current+k.unwrittenUsage(), algorithms.MaxUsage)
+		}
+		r.Fallback.SetUsage(key, limits, readings, at)
+	}
 }
 
 // takeLocally runs a take on this node's own count, unless the store's last refusal still holds.

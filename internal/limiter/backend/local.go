@@ -2,7 +2,6 @@ package backend
 
 import (
 	"net/netip"
-	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -12,13 +11,21 @@ import (
 // Local counts in this node's memory, and never fails.
 type Local struct {
 	memory.Store
-	source decision.Source
+	behind *Remote // whose fallback it is, if any
 }
 
 // Take implements Backend.
 func (l *Local) Take(c *Call) decision.Decision {
 	_ = c.Run(l)
 	return c.Judge()
+}
+
+// Correct implements Backend.
+func (l *Local) Correct(op *store.Op, result *store.Result) error {
+	if _ = l.Do(op, result); l.behind != nil {
+		l.behind.correctedLocally(op, result)
+	}
+	return nil
 }
 
 // Peek implements Backend.
@@ -36,8 +43,13 @@ func (l *Local) Address(key store.Key, _ *store.Limits) netip.Prefix {
 	return l.Table.BanRecord(key).Address
 }
 
-// LastOutage implements Backend.
-func (*Local) LastOutage(store.Key) (lasted, ago time.Duration) { return 0, 0 }
+// InDoubt implements Backend.
+func (*Local) InDoubt(store.Key) bool { return false }
 
 // Source implements Backend.
-func (l *Local) Source() decision.Source { return l.source }
+func (l *Local) Source() decision.Source {
+	if l.behind != nil {
+		return decision.FromFallback
+	}
+	return decision.FromMemory
+}

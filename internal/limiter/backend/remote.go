@@ -19,51 +19,105 @@ import (
 type SharedStore interface {
 	store.Store
 	store.Scanner
-	LastOutage(key store.Key) (lasted, ago time.Duration)
+	SinceOutage(key store.Key) time.Duration
 }
+
+// afterOutage is how long other nodes are given to make their refunds and renew their records.
+const afterOutage = time.Second
 
 // Remote counts in a shared store. It belongs to one config, and is safe for concurrent use.
 type Remote struct {
 	SharedStore
-	Cache    *Cache
+	State
+	Options
 	Fallback *Local
-	OnError  OnError
-
-	// CountsRefusals has the store see every take that is not banned, so no refusal is repeated.
-	CountsRefusals bool
-
-	// Observe, unless it is nil, hears of each call that was sent, or that gave way to a backlog.
-	Observe func(took time.Duration, err error)
 
 	peeking singleflight.Group
 	peeks   atomic.Uint64 // how many have been asked for
 }
 
-// NewRemote returns a backend on a shared store, with its fallback in the given memory. Set
-// its other fields before use.
-func NewRemote(s SharedStore, cache *Cache, fallback memory.Store, onError OnError) *Remote {
-	return &Remote{SharedStore: s, Cache: cache, Fallback: &Local{Store: fallback, source: decision.FromFallback}, OnError: onError}
+// Options are how one config uses a shared store.
+type Options struct {
+	OnError OnError
+
+	// CountsRefusals has the store see every take that is not banned, so no refusal is repeated.
+	CountsRefusals bool
+
+	// RefundsMost is for a zone whose pending charges say little about what they will settle at.
+	RefundsMost bool
+
+	// StartBan bans the key of a call that d refuses. It is nil for a zone without bans.
+	StartBan func(refused *Call, d decision.Decision, address netip.Prefix) decision.Decision
+
+	Hooks
 }
 
-// Do implements Backend, and keeps the cache true to what the operation changes or finds.
+// Hooks hear of what happens apart from requests. Any may be nil.
+type Hooks struct {
+	// Answered hears of each call that was sent, or that gave way to a backlog.
+	Answered func(took time.Duration, err error)
+
+	// Dropped hears of a change that the store will never get.
+	Dropped func(cause error)
+
+	// Banned hears of a ban that has begun after its request was answered.
+	Banned func(key store.Key, address netip.Prefix, d decision.Decision)
+}
+
+// NewRemote returns a backend on a shared store, with its fallback in the given memory.
+// Close it when the config is unloaded.
+func NewRemote(s SharedStore, state State, fallback memory.Store, o Options) *Remote {
+	r := &Remote{SharedStore: s, State: state, Options: o}
+	r.Fallback = &Local{Store: fallback, behind: r}
+	r.Journal.attach(r)
+	return r
+}
+
+// Close leaves the journal to the next config. If there is none, it writes what the store will take.
+func (r *Remote) Close() { r.Journal.detach(r) }
+
+// Do implements Backend, and keeps what the node knows of the key true to what the operation changes or finds.
 func (r *Remote) Do(op *store.Op, result *store.Result) error {
-	asked, began := r.Cache.stamp(op.Key), time.Now()
-	err := r.SharedStore.Do(op, result)
-	if r.Observe != nil && !errors.Is(err, shared.ErrDown) {
-		r.Observe(time.Since(began), err)
-	}
-	if !op.IsTake() && op.Kind != store.Survey {
-		r.Cache.invalidate(op, err == nil)
-	}
-	if err == nil && result.BannedUntil != 0 && r.OnError != OnErrorDeny {
-		r.Cache.update(op.Key, asked, r.Fallback, func(e *entry, now int64) { e.setBan(result.BannedUntil-result.Clock, asked.time, now) })
+	err := r.run(op, result)
+	if err == nil {
+		r.lastReadings.learn(r, op, result, true)
 	}
 	return err
 }
 
+func (r *Remote) run(op *store.Op, result *store.Result) error {
+	asked, began := r.Cache.stamp(op.Key), time.Now()
+	err := r.SharedStore.Do(op, result)
+	if r.Answered != nil && !errors.Is(err, shared.ErrDown) {
+		r.Answered(time.Since(began), err)
+	}
+	r.lastReadings.noteAnswer(err)
+	if !op.IsTake() && op.Kind != store.Survey {
+		r.Cache.invalidate(op, err == nil)
+	}
+	if err == nil && result.BannedUntil != 0 {
+		r.rememberBan(op.Key, result.BannedUntil-result.Clock, asked)
+	}
+	return err
+}
+
+func (r *Remote) rememberBan(key store.Key, left int64, asked stamp) {
+	if r.OnError != OnErrorDeny {
+		r.Cache.update(key, asked, r.Fallback, func(e *entry, now int64) { e.setBan(left, asked.time, now) })
+	}
+}
+
+// ExpectBan has the fallback refuse a key whose ban is still in the journal, for so many milliseconds.
+func (r *Remote) ExpectBan(key store.Key, left int64) { r.rememberBan(key, left, r.Cache.stamp(key)) }
+
+// InDoubt implements Backend.
+func (r *Remote) InDoubt(key store.Key) bool {
+	return r.Journal.owesRefund(key) || r.SinceOutage(key) < afterOutage
+}
+
 // Take implements Backend.
 func (r *Remote) Take(c *Call) decision.Decision {
-	c.RanOn = nil
+	c.RanOn, c.WriteBack = nil, WriteBack{}
 	if !c.Uncached {
 		if d, repeated := r.repeat(c); repeated {
 			return d
@@ -125,6 +179,8 @@ func (r *Remote) ChangedSince(c *Call) bool {
 
 // Reset implements Backend. It holds on this node even if the store fails.
 func (r *Remote) Reset(key store.Key, limits *store.Limits) error {
+	r.Journal.forgetCharges(key)
+	r.lastReadings.keys.Delete(key)
 	_ = r.Fallback.Reset(key, limits)
 	if err := r.Do(&store.Op{Kind: store.Reset, Key: key, Limits: limits}, new(store.Result)); err != nil || limits.NoBans {
 		return err

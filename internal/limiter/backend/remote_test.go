@@ -32,12 +32,13 @@ func inEveryStore(t *testing.T, stories map[string]func(n node)) {
 				synctest.Test(t, func(t *testing.T) {
 					n := node{Story: fleettest.NewStory(t, counts, store.Limits{}, fleettest.Per(2, 60_000)), link: &fleettest.Link{Store: counts}}
 					table := memory.NewTable(fleettest.Clock(0))
-					n.Remote = NewRemote(n.link, NewCache(&table.Budget, fleettest.Clock(0)), memory.Store{Table: table, MaxBytes: 1 << 20}, OnErrorLocal)
+					n.Remote = NewRemote(n.link, NewState(&table.Budget, fleettest.Clock(0)), memory.Store{Table: table, MaxBytes: 1 << 20}, Options{OnError: OnErrorLocal})
 					n.link.Over(fleettest.Far)
 					story(n)
+					n.Close()
 
 					time.Sleep(time.Hour)
-					n.Cache.Sweep()
+					n.Sweep()
 					if bytes := n.Cache.entries.Budget.Used(); bytes != 0 {
 						t.Errorf("the cache keeps %d bytes for good", bytes)
 					}

@@ -18,7 +18,7 @@ type Durations []int64
 
 // Start bans the key of a call that d refuses, in the backend that refused it, and returns
 // d with the ban. That lasts for its duration, or for the wait that the key's settled usage
-// gives if that is longer. If the store fails, d stands as it is.
+// gives if that is longer. If the store fails, d stands as it is, and the ban begins once it is back.
 //
 // The address may be the zero Prefix.
 func (ds Durations) Start(refused *backend.Call, d decision.Decision, address netip.Prefix) decision.Decision {
@@ -26,8 +26,8 @@ func (ds Durations) Start(refused *backend.Call, d decision.Decision, address ne
 		return d
 	}
 	take, result := &refused.Op, &refused.Result
-	if take.Tracking != nil && take.Tracking.Read && inflight.InDoubt(refused.RanOn.LastOutage(take.Key)) {
-		return d // charges that are pending may look settled
+	if refused.RanOn.InDoubt(take.Key) {
+		return d
 	}
 	ends, roomAt := make([]int64, len(ds)), settledRoomAt(refused)
 	for i, duration := range ds {
@@ -38,7 +38,10 @@ func (ds Durations) Start(refused *backend.Call, d decision.Decision, address ne
 		Amount: ends[0], BanTerms: &store.BanTerms{RepeatEnds: ends[1:], Address: address},
 	})
 	defer c.Free()
-	if c.Run(refused.RanOn) != nil {
+	if c.Correct(refused.RanOn) != nil {
+		if remote, shared := refused.RanOn.(*backend.Remote); shared {
+			remote.ExpectBan(take.Key, ends[0]-result.Clock)
+		}
 		return d
 	}
 	d.BanBegan = c.Result.OK

@@ -1,7 +1,6 @@
 package inflight
 
 import (
-	"errors"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -23,19 +22,7 @@ const (
 
 	// localLife is for good, in milliseconds, since memory dies with its node.
 	localLife = 100 * algorithms.MaxSize
-
-	// A slot's removal is tried for about a minute while the store cannot be reached. Its
-	// record would expire unaided, but a store that has hung may write it only when it wakes.
-	// Few of the tries may reach the store, or a key that always fails would flood it.
-	maxRemovals, maxSentRemovals = 240, 3
-
-	// An outage of longOutage can let records expire. Nodes then have rewriteWithin to write them again.
-	longOutage, rewriteWithin = 7 * time.Second, time.Second
 )
-
-// InDoubt reports whether running requests may lack their records, after an outage
-// that lasted so long and ended so long ago.
-func InDoubt(lasted, ago time.Duration) bool { return lasted >= longOutage && ago < rewriteWithin }
 
 func lifeIn(s Store) int64 {
 	if isShared(s) {
@@ -52,7 +39,11 @@ func (r *Record) write() {
 	}
 	var result store.Result
 	op := store.Op{Kind: store.Take, Key: r.key, Limits: r.limits, Cost: 1, Tracking: &store.Tracking{InFlight: r.value, Life: lifeIn(r.store)}}
-	r.scheduleAfter(&result, r.store.Do(&op, &result))
+	if r.value.Empty() {
+		r.scheduleAfter(&result, r.store.Correct(&op, &result))
+	} else {
+		r.scheduleAfter(&result, r.store.Do(&op, &result))
+	}
 }
 
 func (r *Record) writeAfter(wait time.Duration) {
@@ -63,28 +54,17 @@ func (r *Record) writeAfter(wait time.Duration) {
 	})
 }
 
-// scheduleAfter plans the next write, by what became of the last.
+// scheduleAfter plans the next write, by what became of the last. A removal needs
+// none, since the store corrects itself.
 func (r *Record) scheduleAfter(result *store.Result, err error) {
 	r.stopTimer()
-	done := err == nil && !result.Untracked
+	r.stored = !r.value.Empty() && (r.stored || !shared.NeverRan(err))
 	switch {
-	case !r.value.Empty():
-		r.stored = r.stored || !shared.NeverRan(err)
-		if !done {
-			r.writeAfter(RetryAfter)
-		} else if isShared(r.store) {
-			r.writeAfter(Heartbeat - time.Duration(time.Now().UnixNano())%heartbeatStep)
-		}
-	case done || errors.Is(err, shared.ErrBusy) && !shared.NeverRan(err):
-		r.stored = false // a removal that a backlog has made late still runs
-	case r.hadSlot:
-		r.removals++
-		if err != nil && !shared.NeverRan(err) {
-			r.sentRemovals++
-		}
-		if r.removals < maxRemovals && r.sentRemovals < maxSentRemovals {
-			r.writeAfter(RetryAfter)
-		}
+	case r.value.Empty():
+	case err != nil || result.Untracked:
+		r.writeAfter(RetryAfter)
+	case isShared(r.store):
+		r.writeAfter(Heartbeat - time.Duration(time.Now().UnixNano())%heartbeatStep)
 	}
 }
 

@@ -18,6 +18,8 @@ type sharedLink struct{ *fleettest.Link }
 
 func (sharedLink) Source() decision.Source { return decision.FromStore }
 
+func (l sharedLink) Correct(op *store.Op, result *store.Result) error { return l.Do(op, result) }
+
 // inStory runs a test on a key with 5 an hour and two slots.
 func inStory(t *testing.T, test func(s *fleettest.Story, link sharedLink)) {
 	counts := fleettest.Start(t, "redis")
@@ -38,7 +40,7 @@ func take(s *fleettest.Story, link sharedLink, cost int64, slot bool) (*store.Op
 func judge(s *fleettest.Story, link sharedLink, cost, own int64) decision.Outcome {
 	synctest.Wait()
 	op, result := take(s, link, cost, false)
-	pending := PendingIn(result, own)
+	pending := PendingIn(result, own, false)
 	return pending.Judge(op, result).Outcome
 }
 
@@ -66,18 +68,5 @@ func TestARecordIsKeptUpUntilItsChargeAndItsSlotAreGone(t *testing.T) {
 		calls := link.Calls.Load()
 		time.Sleep(time.Minute)
 		s.HasCalled(link.Link, calls)
-	})
-}
-
-func TestAWithdrawalOutlastsAnOutage(t *testing.T) {
-	inStory(t, func(s *fleettest.Story, link sharedLink) {
-		op, _ := take(s, link, 1, true)
-		link.Over(fleettest.Down)
-		Withdraw(link, op)
-		time.Sleep(Life / 2)
-		s.HasSlots(1)
-		link.Over(fleettest.Network{})
-		time.Sleep(RetryAfter)
-		s.HasSlots(0)
 	})
 }

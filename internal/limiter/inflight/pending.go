@@ -11,11 +11,11 @@ import (
 type Pending [store.MaxWindows]int64
 
 // PendingIn returns what a result's records say, less the request's own earlier charge,
-// since a request cannot wait for itself.
-func PendingIn(result *store.Result, own int64) (p Pending) {
+// since a request cannot wait for itself. If the records are in doubt, all is pending.
+func PendingIn(result *store.Result, own int64, inDoubt bool) (p Pending) {
 	for i := range result.Readings {
 		switch {
-		case result.Untracked:
+		case inDoubt || result.Untracked:
 			p[i] = algorithms.MaxUsage
 		case result.Pending != nil:
 			p[i] = max(0, result.Pending[i]-own)

@@ -16,6 +16,10 @@ import (
 type Store interface {
 	store.Store
 
+	// Correct is Do for a refund, a late cost, a ban, forgiving, or the removal of a record.
+	// What fails is done later, once, and then removes any record that it names.
+	Correct(op *store.Op, result *store.Result) error
+
 	// Source is FromStore for one that outlives this node, whose records need a heartbeat.
 	Source() decision.Source
 }
@@ -45,10 +49,6 @@ type Record struct {
 	value  store.InFlight
 	stored bool // the store may have the record
 	timer  *time.Timer
-
-	// Only the removal of a slot is tried again. These count the tries that have failed.
-	hadSlot                bool
-	removals, sentRemovals int
 }
 
 // Adopt takes over the record that a take has written. If it wrote none, the Record is empty.
@@ -57,7 +57,7 @@ func Adopt(s Store, take *store.Op, result *store.Result) *Record {
 	if result.OK && take.Tracking != nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.value, r.hadSlot = take.Tracking.InFlight, take.Tracking.Slot
+		r.value = take.Tracking.InFlight
 		r.value.Generation, r.value.Time = result.Generation, result.Now
 		r.scheduleAfter(result, nil)
 	}
@@ -67,7 +67,7 @@ func Adopt(s Store, take *store.Op, result *store.Result) *Record {
 // AddSlot records a slot that is never refused. In memory it does so at once. A shared
 // store has just failed the request, so there it waits to see if the request lasts.
 func AddSlot(s Store, key store.Key, limits *store.Limits) *Record {
-	r := &Record{store: s, key: key, limits: limits, value: store.InFlight{ID: newID(), Slot: true}, hadSlot: true}
+	r := &Record{store: s, key: key, limits: limits, value: store.InFlight{ID: newID(), Slot: true}}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if isShared(s) {
@@ -78,12 +78,16 @@ func AddSlot(s Store, key store.Key, limits *store.Limits) *Record {
 	return r
 }
 
-// Withdraw frees, in the background, the slot that a take with no answer may have got.
-func Withdraw(s Store, take *store.Op) {
-	r := &Record{store: s, key: take.Key, limits: take.Limits, value: store.InFlight{ID: take.Tracking.ID}, hadSlot: true, stored: true}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.writeAfter(0)
+// ClaimSlot records a slot in this node's memory. It returns nil if the node's own requests hold them all.
+func ClaimSlot(s Store, key store.Key, limits *store.Limits) *Record {
+	slotsOnly := limits.WithRates(limits.AllRates()[len(limits.Windows):])
+	slotsOnly.NoBans = true
+	var result store.Result
+	op := store.Op{Kind: store.Take, Key: key, Limits: slotsOnly, Cost: 1, Tracking: Track(s, 0, true, false)}
+	if s.Do(&op, &result) != nil || !result.OK {
+		return nil
+	}
+	return Adopt(s, &op, &result)
 }
 
 // HasCharge reports whether the record shows a charge as pending. A nil Record has none.
@@ -103,9 +107,12 @@ func (r *Record) Settle(op *store.Op, result *store.Result, keepSlot, read bool)
 	defer r.mu.Unlock()
 	r.value.Amount, r.value.Slot = 0, keepSlot
 	if r.value.ID != 0 || read || r.limits.HasSlots {
-		op.Tracking = &store.Tracking{InFlight: r.value, Life: lifeIn(r.store), Read: read}
+		op.Tracking = &store.Tracking{InFlight: r.value, Life: lifeIn(r.store), Read: read, ReadAlways: read}
 	}
-	err := r.store.Do(op, result)
+	err := r.store.Correct(op, result)
+	if keepSlot && (err != nil || result.Untracked) {
+		r.value.ID, r.stored = newID(), false // the old record shows the charge as pending until it is corrected
+	}
 	r.scheduleAfter(result, err)
 	return err
 }

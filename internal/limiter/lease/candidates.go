@@ -12,10 +12,6 @@ const (
 	// A key gets its first lease after so many requests within one lease's life.
 	busyRequests = 3
 
-	// After a lease is forfeited, the keys that share its cool-down get no first lease for this many milliseconds.
-	// Otherwise a store that loses answers would take a lease's worth each time.
-	coolDown = 10 * longestLife
-
 	sweepCandidatesAfter = 2 * longestLife * time.Millisecond
 )
 
@@ -23,13 +19,6 @@ const (
 type candidates struct {
 	estimates keymap.Map[rateEstimate]
 	sweepDue  atomic.Bool
-
-	// Keys share these by their first byte.
-	coolDownEnds [64]atomic.Int64
-}
-
-func (c *candidates) coolDownEnd(key store.Key) *atomic.Int64 {
-	return &c.coolDownEnds[int(key[0])%len(c.coolDownEnds)]
 }
 
 // countCandidate counts a take of a key that has no lease, and reports whether the key is busy enough for one.
@@ -47,7 +36,7 @@ func (p *Pool) countCandidate(take *store.Op, now int64) (estimate rateEstimate,
 	estimate.add(take.Amount, now)
 	shard.Put(take.Key, estimate, 0)
 	p.sweepSoon()
-	return estimate, estimate.requests >= busyRequests && now >= p.coolDownEnd(take.Key).Load()
+	return estimate, estimate.requests >= busyRequests
 }
 
 // sweepSoon has its own timer, since a flood of keys must not keep busy ones out for long.

@@ -54,13 +54,14 @@ func inFleet(t *testing.T, s *fleettest.Store, algorithm algorithms.Algorithm, r
 		join := func(skew time.Duration) *member {
 			clock, link := fleettest.Clock(skew), &fleettest.Link{Store: s}
 			table := memory.NewTable(clock)
-			remote := backend.NewRemote(link, backend.NewCache(&table.Budget, clock), memory.Store{Table: table, MaxBytes: 1 << 20}, backend.OnErrorDeny)
+			remote := backend.NewRemote(link, backend.NewState(&table.Budget, clock), memory.Store{Table: table, MaxBytes: 1 << 20}, backend.Options{OnError: backend.OnErrorDeny})
 			return &member{NewPool(remote, NewBudgets(&table.Budget), clock), link, f.Limits}
 		}
 		f.a, f.b, f.c = join(fleettest.Skews[0]), join(fleettest.Skews[1]), join(fleettest.Skews[2])
 		test(f)
 		for _, m := range f.members() {
 			m.Close()
+			m.remote.Close()
 		}
 		time.Sleep(time.Minute)
 		for _, m := range f.members() {
@@ -95,8 +96,7 @@ func (t ticket) refund() (d decision.Decision) {
 		d, _, receipt = t.block.Refund(t.op.Amount)
 	}
 	if receipt != nil && t.op.Amount > 0 {
-		// A refund that fails stays charged, which the tests allow for.
-		_ = t.charged.Do(&store.Op{Kind: store.Settle, Key: t.op.Key, Limits: t.op.Limits, Cost: 1, Amount: -t.op.Amount, Receipt: receipt}, new(store.Result))
+		_ = t.charged.Correct(&store.Op{Kind: store.Settle, Key: t.op.Key, Limits: t.op.Limits, Cost: 1, Amount: -t.op.Amount, Receipt: receipt}, new(store.Result))
 	}
 	return d
 }

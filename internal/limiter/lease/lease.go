@@ -64,7 +64,7 @@ type lease struct {
 // the block that paid for it, since an earlier block is dated too early to be spent again.
 type Block struct {
 	lease   *lease
-	receipt *store.Receipt // nil once a failure has left the place unknown
+	receipt *store.Receipt
 }
 
 // Refund takes back what the block has paid, and reports whether it knows how the key then stands.

@@ -273,7 +273,7 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 			time.Sleep(time.Second)
 			f.HasUsed(13)
 		}},
-		"a call that was never sent forfeits nothing": {per(1000, hour), func(f *fleet) {
+		"a renewal that was never sent loses nothing": {per(1000, hour), func(f *fleet) {
 			f.getsLease(f.a)
 			f.a.Over(fleettest.Network{Unsent: shared.Unsent{Cause: shared.ErrBusy}})
 			f.passes(f.a, 20, 20)
@@ -282,7 +282,7 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 			time.Sleep(2 * time.Second)
 			f.HasUsed(23)
 		}},
-		"after a forfeit, the store decides for a while": {per(1000, hour), func(f *fleet) {
+		"leases whose answers are lost go back": {per(1000, hour), func(f *fleet) {
 			f.a.OverEach(func(op *store.Op) (p fleettest.Network) {
 				if op.Kind == store.Lease {
 					p.Lost = fleettest.ErrLost
@@ -293,27 +293,26 @@ func TestLeasesWhenTheStoreFails(t *testing.T) {
 				f.passes(f.a, 1, 1)
 				time.Sleep(100 * time.Millisecond)
 			}
-			if leases := f.a.Leases.Load(); leases != 2 {
-				f.Errorf("15 s took %d leases", leases)
-			}
+			time.Sleep(time.Second)
+			f.HasUsed(150)
 		}},
-		"a renewal that may have run is forfeited, and takes nothing from others": {per(1000, hour), func(f *fleet) {
+		"a renewal whose answer is lost goes back, and takes nothing from others": {per(1000, hour), func(f *fleet) {
 			f.getsLease(f.a)
 			f.passes(f.b, 2, 2)
 			f.a.Over(fleettest.Network{Back: time.Millisecond, Lost: fleettest.ErrLost})
 			f.passes(f.a, 18, 18)
-			during, withTheLostLease := f.send(f.a, 1), f.Used()
+			during := f.send(f.a, 1)
 			time.Sleep(time.Millisecond)
 			f.a.Over(fleettest.Network{})
 			time.Sleep(2 * time.Second)
 			during.refund()
-			f.HasUsed(withTheLostLease)
+			f.HasUsed(3 + 2 + 18)
 		}},
 		"a request that has waited for a failed lease does not wait again": {per(1000, hour), func(f *fleet) {
 			f.a.remote.OnError = backend.OnErrorLocal
 			f.getsLease(f.a)
 			f.a.Over(fleettest.Network{Back: 250 * time.Millisecond, Lost: fleettest.ErrLost})
-			f.comesFrom(f.passes(f.a, 25, 25), decision.FromFallback, 999)
+			f.comesFrom(f.passes(f.a, 25, 25), decision.FromFallback, 1000-3-25)
 			if took := time.Since(f.Began); took != 250*time.Millisecond {
 				f.Errorf("it took %s", took)
 			}

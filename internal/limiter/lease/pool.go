@@ -12,6 +12,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
 const (
@@ -64,7 +65,7 @@ func (p *Pool) Take(c *backend.Call) (decision.Decision, *Block) {
 		case paid != nil:
 			return d, paid
 		case err != nil:
-			return p.remote.FallBack(c, err), nil // it has waited for the store once already
+			return p.remote.FallBack(c, shared.Unsent{Cause: err}), nil // it has waited for the store once already
 		}
 
 		sent := sending{p.clock(), p.renewals.Load()}

@@ -7,7 +7,6 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
 // This file is a lease's dealings with the store. All need the shard's lock.
@@ -27,7 +26,7 @@ const (
 	stepsALife = 20
 
 	// Timed renewals wait while this many calls are under way. Thousands can fall due at
-	// once, as when a bucket turns, and one that timed out would be forfeited.
+	// once, as when a bucket turns, and one that timed out would end its lease.
 	maxCalls = 512
 )
 
@@ -46,7 +45,11 @@ func (l *lease) send(op store.Op, complete func(answer *store.Result, err error,
 	go func() {
 		c := backend.NewCall(op)
 		defer c.Free()
-		pending.err = c.Run(l.pool.remote)
+		if op.Kind == store.Lease {
+			pending.err = c.Run(l.pool.remote)
+		} else {
+			pending.err = c.Correct(l.pool.remote)
+		}
 		l.pool.calls.Add(-1)
 
 		l.shard.Lock()
@@ -113,7 +116,7 @@ func (l *lease) renew(need, asked int64) bool {
 	l.send(op, func(answer *store.Result, err error, now int64) {
 		l.aside = 0
 		if err != nil {
-			l.failed(err)
+			l.failed(&op, err, now)
 			return
 		}
 		l.answer.Set(answer)
@@ -185,37 +188,21 @@ func (l *lease) giveBack() {
 	last := l.block
 	l.block, l.aside = nil, l.held
 	op := store.Op{Kind: store.Settle, Key: l.key, Limits: l.limits, Cost: 1, Amount: -l.held, Receipt: last.receipt}
-	l.send(op, func(_ *store.Result, err error, _ int64) {
-		if shared.NeverRan(err) {
-			l.block, l.aside = last, 0
-			l.keepForLater()
-		} else {
-			l.forget()
-		}
-	})
+	l.send(op, func(*store.Result, error, int64) { l.forget() })
 }
 
-// failed deals with a renewal that has no answer. If it may have run, what it carried is
-// in one of two places, and a refund to the wrong one would take from other charges.
-func (l *lease) failed(err error) {
-	if shared.NeverRan(err) {
-		l.keepForLater()
-		return
-	}
-	l.block.receipt = nil
-	l.pool.coolDownEnd(l.key).Store(l.pool.clock() + coolDown)
-	l.forget()
-}
-
-// keepForLater holds on to a lease whose call has never reached the store.
-// That is of use for as long as the store would count it.
-func (l *lease) keepForLater() {
-	longest := l.limits.Windows[len(l.limits.Windows)-1].Size
-	if l.held == 0 || l.pool.closed.Load() || l.pool.clock() > l.ends+longest {
+// failed deals with a renewal that has no answer. If it may have run, what it carried is in
+// one of two places, and only the journal can find out which. Otherwise the lease is spent to its end.
+func (l *lease) failed(renewal *store.Op, err error, now int64) {
+	switch {
+	case l.pool.remote.ReturnLease(renewal, l.held, err):
 		l.forget()
-		return
+	case l.ending || l.held == 0 || now >= l.ends:
+		l.giveBack()
+	default:
+		l.ending = true
+		l.wakeAfter(l.ends - now)
 	}
-	l.wakeAfter(longestLife)
 }
 
 // surrender gives the lease back, and waits until that is done or has failed.

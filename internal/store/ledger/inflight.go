@@ -132,7 +132,7 @@ func (l *InFlightList) Apply(op *store.Op, result *store.Result) (changed bool) 
 	if op.CountsSlots() {
 		result.Running = l.slots
 	}
-	if op.Tracking.Read && !result.OK {
+	if op.Tracking.Reads(result) {
 		result.Pending = l.Pending(op.Limits, result)
 	}
 	return changed

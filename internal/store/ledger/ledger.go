@@ -60,6 +60,11 @@ func (l *Ledger) Apply(op *store.Op, clock int64, result *store.Result) (changed
 	case op.Kind == store.Forgive:
 		changed = !l.Empty()
 		l.forgive(op, now)
+	case op.Kind == store.Ban && op.Receipt == nil:
+		if !banned && op.Amount > 0 {
+			l.begin(op.Limits.Algorithm)
+			l.bannedUntil, ok, changed = now+op.Amount, true, true
+		}
 	case !l.honours(op.Receipt):
 	case op.Kind == store.Settle:
 		l.refund(op, -op.Amount)
@@ -110,11 +115,15 @@ func (l *Ledger) lease(op *store.Op, now int64, readings []store.Reading) (grant
 	return granted
 }
 
-func (l *Ledger) charge(op *store.Op, amount, now int64, readings []store.Reading) {
+// begin gives an empty ledger its generation.
+func (l *Ledger) begin(algorithm algorithms.Algorithm) {
 	if l.Empty() {
-		l.generation = rand.Uint32() | 1
-		l.algorithm = op.Limits.Algorithm
+		l.generation, l.algorithm = rand.Uint32()|1, algorithm
 	}
+}
+
+func (l *Ledger) charge(op *store.Op, amount, now int64, readings []store.Reading) {
+	l.begin(op.Limits.Algorithm)
 	for i, limit := range op.Limits.Windows {
 		w := l.find(limit.Size)
 		if w == nil {

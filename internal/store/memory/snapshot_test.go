@@ -254,7 +254,7 @@ func TestAnAddressIsSavedWithItsKeyAndGoesWithIt(t *testing.T) {
 		t.Errorf("it is saved as %x", again)
 	}
 	// The table does not have this key, so it keeps nothing of the ban.
-	run(s, store.Op{Kind: store.Ban, Key: store.Key{1}, Limits: twoWindows(algorithms.Counter), Amount: now + 1, BanTerms: &store.BanTerms{RepeatEnds: []int64{now + 2}}})
+	run(s, store.Op{Kind: store.Ban, Key: store.Key{1}, Limits: twoWindows(algorithms.Counter), Amount: now + 1, Receipt: new(store.Receipt), BanTerms: &store.BanTerms{RepeatEnds: []int64{now + 2}}})
 	now += hour
 	s.Table.Sweep()
 	if stats := s.Table.Stats(); stats.Bytes != 0 || s.Table.BanRecord(store.Key{0xab}).Address.IsValid() {

@@ -17,6 +17,7 @@ type conn struct {
 	*backend
 	db       *pgx.Conn
 	pipeline string
+	record   commitRecord
 }
 
 // Run implements shared.Conn. The contended pipeline waits for locked rows, but only
@@ -41,7 +42,10 @@ func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 		shared.SetErr(calls, errContended)
 	case errors.Is(err, errStalled) || hasCode(err, idleInTransaction):
 		shared.SetErr(calls, &shared.Retry{Cause: err, Pipeline: c.pipeline, Stalled: true})
-	case !usable && !inDoubt:
+	case inDoubt:
+		c.schemaReady.Store(false)
+		c.record.leaveInDoubt(calls, err)
+	case !usable:
 		shared.SetErr(calls, &shared.Retry{Cause: err, Pipeline: c.pipeline})
 	default:
 		c.schemaReady.Store(false) // the table may be what went wrong

@@ -89,7 +89,7 @@ func (m *maintenance) recordWrites(c changes) {
 func (m *maintenance) run(ctx context.Context) {
 	var swept time.Time
 	var busyPause time.Duration
-	idlePause, durable := firstIdlePause, !m.Durable
+	idlePause, settled := firstIdlePause, m.Unlogged
 	for {
 		select {
 		case <-ctx.Done():
@@ -99,7 +99,7 @@ func (m *maintenance) run(ctx context.Context) {
 		if !m.schemaReady.Load() {
 			continue
 		}
-		durable = durable || m.makeDurable(ctx)
+		settled = settled || m.makeLogged(ctx)
 		if due, busy := m.claimSweep(time.Since(swept), busyPause, idlePause); due {
 			began := time.Now()
 			_ = m.sweep(ctx)
@@ -201,9 +201,9 @@ func (m *maintenance) sweep(ctx context.Context) error {
 	return err
 }
 
-// makeDurable converts a table that was created without durable. It never
-// converts a table back, so nodes whose configs differ cannot fight over it.
-func (m *maintenance) makeDurable(ctx context.Context) (settled bool) {
+// makeLogged converts an unlogged table, with its rows. Nothing converts
+// a table back, so nodes whose configs differ cannot fight over it.
+func (m *maintenance) makeLogged(ctx context.Context) (settled bool) {
 	_ = m.step(ctx, func(ctx context.Context) error {
 		logged, err := m.checkSchema(ctx, m.db)
 		if err != nil || logged {
@@ -212,12 +212,12 @@ func (m *maintenance) makeDurable(ctx context.Context) (settled bool) {
 		}
 		statement := "ALTER TABLE " + m.Table.Sanitize() + " SET LOGGED"
 		err = m.inTransaction(ctx, func(tx pgx.Tx) error {
-			_, err := tx.Exec(ctx, statement)
+			_, err := tx.Exec(ctx, statement+"; "+resetCommit)
 			return err
 		})
 		settled = !hasCode(err, lockTimeout)
 		if settled && err != nil {
-			m.advise(fmt.Sprintf("durable is set but the table is unlogged (%v); run %s", err, statement))
+			m.advise(fmt.Sprintf("the table is unlogged, so a crash would empty it, and it cannot be converted (%v); run %s, or write unlogged in the postgres block", err, statement))
 		}
 		return nil
 	})

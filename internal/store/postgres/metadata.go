@@ -24,7 +24,10 @@ func (rs rows) metadataCallOf(call *shared.Call) metadataCall {
 
 // metadata returns the row of the text with that name beside op's key.
 func (rs rows) metadata(name string, op *store.Op) *row {
-	key := store.MetadataZone(op.Limits.Zone, name) + ":" + op.Key.String()
+	return rs.named(store.MetadataZone(op.Limits.Zone, name) + ":" + op.Key.String())
+}
+
+func (rs rows) named(key string) *row {
 	rs[key] = cmp.Or(rs[key], &row{err: errContended})
 	return rs[key]
 }

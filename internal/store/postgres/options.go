@@ -17,8 +17,10 @@ import (
 type Options struct {
 	Pool    *pgxpool.Config // from ParseURL
 	Table   pgx.Identifier  // from ParseTable
-	Durable bool
 	Timeout time.Duration
+
+	// Durable has every commit wait for the disk. Unlogged makes such a table, and leaves one so.
+	Durable, Unlogged bool
 
 	// Clock, if set, stands in for the database's. It tells Unix milliseconds.
 	Clock func() int64

@@ -41,7 +41,8 @@ const (
 
 // New returns a store that connects on first use.
 func New(o Options) *shared.Store {
-	return shared.New(shared.Options{Timeout: o.Timeout}, func(advise func(string)) shared.Backend { return open(o, advise) })
+	options := shared.Options{Timeout: o.Timeout, Location: o.String() + " " + o.Table.Sanitize()}
+	return shared.New(options, func(advise func(string)) shared.Backend { return open(o, advise) })
 }
 
 type backend struct {
@@ -53,6 +54,9 @@ type backend struct {
 	mostConnections int          // of the main pipeline
 	open            atomic.Int64 // the main pipeline's connections now
 	capped          atomic.Pointer[connectionCap]
+
+	// Whether a pooler is in the way is known after the first connection.
+	direct, pooled atomic.Bool
 }
 
 // connectionCap is how many connections the main pipeline may have, until when.
@@ -109,8 +113,31 @@ func (b *backend) Connect(ctx context.Context, pipeline string) (shared.Conn, er
 	return c, nil
 }
 
+// connect does without prepared statements behind a pooler, where they would be on another
+// of the server's sessions. A pooler gives itself away by making up the process ID.
 func (b *backend) connect(ctx context.Context) (*pgx.Conn, error) {
+	db, err := b.dial(ctx)
+	if err != nil || b.direct.Load() || db.Config().DefaultQueryExecMode != pgx.QueryExecModeCacheStatement {
+		return db, err
+	}
+	var pid uint32
+	err = db.QueryRow(ctx, "SELECT pg_backend_pid()", pgx.QueryExecModeSimpleProtocol).Scan(&pid)
+	if err == nil && pid == db.PgConn().PID() {
+		b.direct.Store(true)
+		return db, nil
+	}
+	if hangUp(db); err != nil {
+		return nil, err
+	}
+	b.pooled.Store(true)
+	return b.dial(ctx)
+}
+
+func (b *backend) dial(ctx context.Context) (*pgx.Conn, error) {
 	config := b.Pool.ConnConfig.Copy()
+	if b.pooled.Load() {
+		config.DefaultQueryExecMode = pgx.QueryExecModeExec
+	}
 	severalHosts := slices.ContainsFunc(config.Fallbacks, func(f *pgconn.FallbackConfig) bool {
 		return f.Host != config.Host || f.Port != config.Port
 	})

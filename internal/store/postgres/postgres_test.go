@@ -73,7 +73,7 @@ func TestConformance(t *testing.T) {
 	server.Query(testserver.KeepRows)
 	t.Run("direct", func(t *testing.T) { conform(t, server, server.URL, "direct") })
 	t.Run("through PgBouncer", func(t *testing.T) {
-		conform(t, server, testserver.PostgresURL("postgres", testserver.StartPgBouncer(t, server))+"&default_query_exec_mode=exec", "pooled")
+		conform(t, server, testserver.PostgresURL("postgres", testserver.StartPgBouncer(t, server)), "pooled")
 	})
 }
 
@@ -88,7 +88,7 @@ func TestKeepRowsOutlastsASweep(t *testing.T) {
 		o.Clock = func() int64 { return time.Now().AddDate(100, 0, 0).UnixMilli() }
 		b := open(o, nil)
 		m := &maintenance{backend: b}
-		if err := m.sweep(t.Context()); err != nil || server.Query("SELECT count(*) FROM "+table) != want {
+		if err := m.sweep(t.Context()); err != nil || server.Query("SELECT count(*) FROM "+table+" WHERE key LIKE 'api:%'") != want {
 			t.Errorf("%s does not have %s rows: %v", table, want, err)
 		}
 		m.disconnect()
@@ -161,29 +161,75 @@ func TestSchema(t *testing.T) {
 	})
 }
 
-func TestOnlyDurableCountsSurviveACrash(t *testing.T) {
+func TestCountsSurviveACrashUnlessTheTableIsUnlogged(t *testing.T) {
 	t.Parallel()
 	server := testserver.StartPostgres(t)
 	server.Query("ALTER DATABASE postgres SET synchronous_commit = off")
-	stores := func(t *testing.T, convert bool) (plain, durable, converted store.Store) {
-		d, c := options(t, server.URL, "durable"), options(t, server.URL, "converted")
-		d.Durable, c.Durable = true, convert
-		return connect(t, options(t, server.URL, "plain")), connect(t, d), connect(t, c)
+	on := func(table string, unlogged bool) store.Store {
+		o := options(t, server.URL, table)
+		o.Unlogged = unlogged
+		return connect(t, o)
 	}
-	_, _, converted := stores(t, false)
-	expectUsed(t, converted, 2, 1)
-	plain, durable, converted := stores(t, true)
-	expectUsed(t, converted, 1, 1)
+	expectUsed(t, on("converted", true), 1, 1)
+	expectUsed(t, on("converted", false), 2, 1)
 	server.Await("p", "SELECT relpersistence FROM pg_class WHERE relname = 'converted'")
-	expectUsed(t, plain, 1, 1)
-	expectUsed(t, durable, 1, 1)
+	expectUsed(t, on("unlogged", true), 1, 1)
+	expectUsed(t, on("plain", false), 1, 1)
+	server.Await("t", "SELECT pg_current_wal_flush_lsn() >= '"+server.Query("SELECT pg_current_wal_insert_lsn()")+"'")
 
 	server.Kill()
 	server.Start()
-	plain, durable, converted = stores(t, true)
-	expectUsed(t, plain, 1, 1)
-	expectUsed(t, durable, 1, 2)
-	expectUsed(t, converted, 1, 2)
+	expectUsed(t, on("plain", false), 1, 2)
+	expectUsed(t, on("converted", false), 1, 2)
+	expectUsed(t, on("converted", false), 2, 2)
+	expectUsed(t, on("unlogged", true), 1, 1)
+}
+
+func TestOnlyOperatorsChangesWaitForTheDiskUnlessItIsDurable(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	server.Query("ALTER DATABASE postgres SET synchronous_commit = off")
+	expectUsed(t, connect(t, options(t, server.URL, "limits")), 0, 1)
+	// A deferred trigger sees the setting that the commit goes by.
+	server.Query(`CREATE TABLE commits (n serial, setting text);
+		CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+			INSERT INTO commits (setting) VALUES (current_setting('synchronous_commit')); RETURN NULL;
+		END $$;
+		CREATE CONSTRAINT TRIGGER note AFTER UPDATE OR DELETE ON limits INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION note()`)
+	charge := store.Op{Kind: store.Settle, Limits: twoAnHour, Cost: 1, Amount: 1}
+	for _, c := range []struct {
+		server  string
+		durable bool
+		op      store.Op
+		want    string
+	}{
+		{"off", true, charge, "on"},
+		{"off", false, store.Op{Kind: store.Reset, Limits: twoAnHour}, "on"},
+		{"remote_apply", false, charge, "off"},
+		{"remote_apply", false, store.Op{Kind: store.Metadata, Limits: twoAnHour, Metadata: &store.MetadataOp{Names: []string{"n"}, Writes: []store.Write{{Text: "t", Life: 1e9}}}}, "remote_apply"},
+	} {
+		server.Query("ALTER DATABASE postgres SET synchronous_commit = " + c.server)
+		o := options(t, server.URL, "limits")
+		o.Durable = c.durable
+		err := connect(t, o).Do(&c.op, new(store.Result))
+		if got := server.Query("SELECT setting FROM commits ORDER BY n DESC"); err != nil || got != c.want {
+			t.Errorf("kind %d, durable %t, on a server with %s: committed with %s, %v; want %s", c.op.Kind, c.durable, c.server, got, err, c.want)
+		}
+	}
+}
+
+func TestATableThatCannotBeConvertedGetsItsStatementInTheLog(t *testing.T) {
+	t.Parallel()
+	server := testserver.StartPostgres(t)
+	server.Query(strings.Join(schema("limits", true), ";") + "; CREATE ROLE caddy LOGIN; GRANT ALL ON limits TO caddy")
+	var advice string
+	b := open(options(t, testserver.PostgresURL("caddy", server.Address), "limits"), nil)
+	defer b.Close()
+	m := &maintenance{backend: b, advise: func(message string) { advice = message }}
+	defer m.disconnect()
+	if !m.makeLogged(t.Context()) || !strings.Contains(advice, `run ALTER TABLE "limits" SET LOGGED`) {
+		t.Errorf("the advice is %q", advice)
+	}
 }
 
 func TestOneRowsTroubleStaysWithItsKey(t *testing.T) {
@@ -274,5 +320,5 @@ func TestSteadyLoadLeavesNoBloatAndIdleRowsAreSwept(t *testing.T) {
 	clock.Add(2999)
 	expectUsed(t, s, keys, 1)
 	clock.Add(1)
-	server.Await("1", "SELECT count(*) FROM limits")
+	server.Await("1", "SELECT count(*) FROM limits WHERE key LIKE 'api:%'")
 }

@@ -68,7 +68,7 @@ func (g group) err() error {
 }
 
 // apply runs the calls, and leaves in the rows what is to be written.
-func (g group) apply(clock int64) {
+func (g group) apply(clock int64, unlocked rows) {
 	if g.err() != nil {
 		return
 	}
@@ -84,11 +84,14 @@ func (g group) apply(clock int64) {
 	}
 
 	for _, call := range g.calls {
-		if call.Op.BanTerms != nil {
+		switch {
+		case call.Op.Kind == store.Resolve:
+			resolve(call, unlocked)
+		case call.Op.BanTerms != nil:
 			g.ban(l, call, clock)
-			continue
+		default:
+			g.usage.changed = l.Apply(inFlight.Screen(&call.Op, clock), clock, &call.Result) || g.usage.changed
 		}
-		g.usage.changed = l.Apply(inFlight.Screen(&call.Op, clock), clock, &call.Result) || g.usage.changed
 		if call.Op.Tracking != nil {
 			g.inFlight.changed = inFlight.Apply(&call.Op, &call.Result) || g.inFlight.changed
 		}
@@ -123,7 +126,15 @@ type changes struct {
 	expires []int64
 	states  [][]byte
 	removed []string
-	needed  bool // whether any row changed
+}
+
+func (rs rows) anyChanged() bool {
+	for _, r := range rs {
+		if r.changed {
+			return true
+		}
+	}
+	return false
 }
 
 func changesOf(rows rows) (c changes) {
@@ -137,7 +148,6 @@ func changesOf(rows rows) (c changes) {
 			c.expires = append(c.expires, r.expires)
 			c.states = append(c.states, r.state)
 		}
-		c.needed = c.needed || r.changed
 	}
 	return c
 }

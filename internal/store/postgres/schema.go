@@ -18,10 +18,10 @@ const (
 
 // schema returns the statements that create the table. The spare room in each
 // page lets a row be updated there, without growing the table or its index.
-func schema(table string, durable bool) []string {
-	kind := "UNLOGGED TABLE"
-	if durable {
-		kind = "TABLE"
+func schema(table string, unlogged bool) []string {
+	kind := "TABLE"
+	if unlogged {
+		kind = "UNLOGGED TABLE"
 	}
 	return []string{
 		`CREATE ` + kind + ` ` + table + ` (
@@ -85,7 +85,7 @@ func (b *backend) createSchema(ctx context.Context, tx pgx.Tx) error {
 	if _, err := b.checkSchema(ctx, tx); !errors.Is(err, pgx.ErrNoRows) {
 		return err
 	}
-	for _, statement := range schema(b.Table.Sanitize(), b.Durable) {
+	for _, statement := range schema(b.Table.Sanitize(), b.Unlogged) {
 		if _, err := tx.Exec(ctx, statement); err != nil {
 			return fmt.Errorf("creating the table %s: %w", b.Table.Sanitize(), err)
 		}

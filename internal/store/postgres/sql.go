@@ -21,6 +21,11 @@ type statements struct {
 const (
 	begin     = `BEGIN ISOLATION LEVEL READ COMMITTED`
 	readClock = `SELECT floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint`
+
+	// awaitDisk keeps any stricter setting of the server's, which resetCommit brings back.
+	awaitDisk   = `set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)`
+	skipDisk    = `set_config('synchronous_commit', 'off', true)`
+	resetCommit = `SET LOCAL synchronous_commit TO DEFAULT`
 )
 
 func newStatements(o *Options) statements {
@@ -35,7 +40,9 @@ func newStatements(o *Options) statements {
 		set_config('idle_in_transaction_session_timeout', '%d', true),
 		set_config('enable_seqscan', 'off', true)`, timeout/8+1, timeout)
 	if o.Durable {
-		settings += `, set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)`
+		settings += ", " + awaitDisk
+	} else {
+		settings += ", " + skipDisk
 	}
 
 	read := on(`SELECT key, state FROM {table} WHERE key = ANY ($1::text[])`)

@@ -25,14 +25,17 @@ type commitError struct{ error }
 
 func (e commitError) Unwrap() error { return e.error }
 
-// transact runs calls in one transaction. If that works, each has its outcome,
-// which is errContended where the row could not be locked.
+// transact runs calls in one transaction. If that gets as far as its commit, each has its
+// outcome, which is errContended where the row could not be locked.
 func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locking) error {
 	locked, unlocked := rows{}, rows{}
 	var onMetadata []metadataCall
 	onUsage := make([]*shared.Call, 0, len(calls))
 	for _, call := range calls {
 		switch {
+		case call.Op.Kind == store.Resolve:
+			unlocked.named(call.Op.Ticket.Record)
+			onUsage = append(onUsage, call)
 		case call.Op.Kind != store.Metadata:
 			onUsage = append(onUsage, call)
 		case len(call.Op.Metadata.Writes) > 0:
@@ -46,28 +49,34 @@ func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locki
 		groups = append(groups, locked.groupOf(calls))
 	}
 
+	c.record.begin(locked, onUsage)
+
+	defer c.rollBackFailure(ctx)
 	began := time.Now()
 	clock, err := c.lock(ctx, locked, unlocked, locking)
-	if err == nil {
-		for _, g := range groups {
-			g.apply(clock)
-		}
-		for _, m := range onMetadata {
-			m.apply(clock)
-		}
-		err = c.commit(ctx, changesOf(locked), began)
-	}
-	c.rollBackFailure(ctx)
 	if err != nil {
 		return err
 	}
 	for _, g := range groups {
+		g.apply(clock, unlocked)
 		shared.SetErr(g.calls, g.err())
 	}
 	for _, m := range onMetadata {
+		m.apply(clock)
 		m.call.Err = m.err()
 	}
-	return nil
+	if !locked.anyChanged() {
+		// This also drops the rows made only to be locked. If it fails, the answers still stand.
+		_, _ = c.db.Exec(ctx, "ROLLBACK")
+		return nil
+	}
+	c.record.write(clock)
+	return c.commit(ctx, changesOf(locked), began, slices.ContainsFunc(calls, needsDisk))
+}
+
+// needsDisk tells an operator's change, whose commit waits for the disk even without durable.
+func needsDisk(c *shared.Call) bool {
+	return c.Op.Kind == store.Reset && !c.Probe || c.Op.Kind == store.Metadata && len(c.Op.Metadata.Writes) > 0
 }
 
 func (c *conn) rollBackFailure(ctx context.Context) {
@@ -87,6 +96,8 @@ func (c *conn) prepare(ctx context.Context) {
 	}
 	batch.Queue(c.sql.write, []string{}, []int64{}, [][]byte{})
 	batch.Queue(readClock)
+	batch.Queue(resetCommit)
+	batch.Queue("SELECT " + awaitDisk)
 	batch.Queue("COMMIT")
 	_ = c.db.SendBatch(ctx, &batch).Close()
 	c.rollBackFailure(ctx)
@@ -122,12 +133,7 @@ func (rs rows) fill(result pgx.Rows) error {
 }
 
 // commit ends the transaction that began at the given time.
-func (c *conn) commit(ctx context.Context, changes changes, began time.Time) error {
-	if !changes.needed {
-		// This also drops the rows made only to be locked. If it fails, the answers still stand.
-		_, _ = c.db.Exec(ctx, "ROLLBACK")
-		return nil
-	}
+func (c *conn) commit(ctx context.Context, changes changes, began time.Time, toDisk bool) error {
 	// The server hangs up on a node that stalls while it holds rows. Finding that
 	// out before the commit is sent leaves no doubt that the batch can run again.
 	if time.Since(began) > c.Timeout*3/4 && c.db.Ping(ctx) != nil {
@@ -141,6 +147,10 @@ func (c *conn) commit(ctx context.Context, changes changes, began time.Time) err
 	}
 	if len(changes.removed) > 0 {
 		batch.Queue(c.sql.remove, changes.removed)
+	}
+	if toDisk && !c.Durable {
+		batch.Queue(resetCommit)
+		batch.Queue("SELECT " + awaitDisk)
 	}
 	batch.Queue("COMMIT")
 	defer c.maintenance.recordWrites(changes)

@@ -22,6 +22,16 @@ func (b *backend) adviseOn(info string) {
 	}
 }
 
+// DiskAdvice implements shared.Volatile. Hosted servers mostly refuse CONFIG, and so does a user with the least rights.
+func (c *conn) DiskAdvice(ctx context.Context) string {
+	for name, off := range map[string]string{"save": "", "appendonly": "no"} {
+		if value, told := c.client.ConfigGet(ctx, name).Val()[name]; !told || value != off {
+			return ""
+		}
+	}
+	return "the server saves nothing to disk, so its restart would empty the windows of an hour or more; set appendonly yes"
+}
+
 // deniedInScript finds the command that the ACL denied, in each server's wording.
 var deniedInScript = regexp.MustCompile(`^([A-Z]+) in a script: .*(?:can't run this command|no permissions to run)`)
 

@@ -207,10 +207,15 @@ func isLoopback(host string) bool {
 	return ip.IsLoopback() || host == "localhost"
 }
 
-// slotOf is Redis's CRC-16 of the key's tag.
 func slotOf(key store.Key) uint16 {
+	tag := tagOf(key)
+	return slotOfTag(tag[:])
+}
+
+// slotOfTag is Redis's CRC-16.
+func slotOfTag(tag []byte) uint16 {
 	var crc uint16
-	for _, b := range tagOf(key) {
+	for _, b := range tag {
 		x := crc>>8 ^ uint16(b)
 		x ^= x >> 4
 		crc = crc<<8 ^ x<<12 ^ x<<5 ^ x

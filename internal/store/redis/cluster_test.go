@@ -7,6 +7,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
@@ -33,7 +34,7 @@ func TestWhileASlotMoves(t *testing.T) {
 		}
 	})
 
-	t.Run("a ban begins without its terms", func(t *testing.T) {
+	t.Run("a ban with terms is left for later", func(t *testing.T) {
 		call := take(algorithms.Log, 3, 5, hour)
 		f := &fixture{t: t, server: nodes[int(slotOf(call.Op.Key))*len(nodes)/slotCount], now: epoch}
 		f.open(Options{Cluster: true}, "")
@@ -42,7 +43,7 @@ func TestWhileASlotMoves(t *testing.T) {
 		ban := take(algorithms.Log, 3, 5, hour)
 		ban.Op.Kind, ban.Op.Amount, ban.Op.Receipt = store.Ban, epoch+minute, call.Result.Receipt()
 		ban.Op.BanTerms = &store.BanTerms{RepeatEnds: []int64{epoch + hour}}
-		if got := f.run(ban); got != "a" || ban.Result.BannedUntil != epoch+minute {
+		if got := f.run(ban); got != "f" || !shared.NeverRan(ban.Err) {
 			t.Errorf("got %s, with %+v", got, ban)
 		}
 	})
@@ -58,7 +59,6 @@ func TestWhileASlotMoves(t *testing.T) {
 		}
 		from, _ := beginMove(op.Key)
 
-		// A large batch of refunds keeps its connection past the timeout.
 		op.Kind, op.Amount, op.Receipt, op.Tracking = store.Settle, -1, charge.Receipt(), &store.Tracking{InFlight: store.InFlight{ID: 1}, Life: minute}
 		from.Freeze()
 		var refunds []func(*store.Result) error

@@ -18,10 +18,14 @@ const (
 
 // command is one command, and the calls that it answers.
 type command struct {
-	script     *script          // nil for a reset or metadata
+	script     *script          // nil for a reset, metadata or a resolve
 	keys       [][]*shared.Call // each key's calls
 	work       int
 	withSource bool // the server has forgotten the script
+
+	record   commitRecord
+	oneSlot  bool // all its names are in one Cluster slot
+	keyAlone bool // it names nothing but its key, whose slot is moving
 }
 
 func (c *command) redirected() bool { return c.keys[0][0].Redirected }
@@ -35,7 +39,7 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 		switch kind := call.Op.Kind; {
 		case call.Op.BanTerms != nil:
 			bans = append(bans, call)
-		case kind == store.Reset || kind == store.Metadata:
+		case kind == store.Reset || kind == store.Metadata || kind == store.Resolve:
 			// Outside the script, a reset also clears a key that the script cannot read.
 			commands = append(commands, &command{keys: [][]*shared.Call{calls[i : i+1]}})
 		case kind == store.Survey || kind == store.Forgive:
@@ -46,13 +50,14 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	}
 
 	var open [len(b.scripts)]*command // by algorithm, the command that has room
+	oneSlot := b.oneKeyAScript.Load()
 	for _, group := range slices.Concat(shared.GroupByKey(scripted), apart, shared.GroupByKey(bans)) {
-		algorithm, alone := group[0].Op.Limits.Algorithm, group[0].Probe || group[0].Op.BanTerms != nil || b.oneKeyAScript.Load()
+		algorithm, alone := group[0].Op.Limits.Algorithm, group[0].Probe || group[0].Op.BanTerms != nil || oneSlot
 		for len(group) > 0 {
 			n, work := fitting(group)
 			c := open[algorithm]
 			if c == nil || alone || len(c.keys) == maxScriptKeys || c.work+work > maxScriptWork {
-				c = &command{script: &b.scripts[algorithm]}
+				c = &command{script: &b.scripts[algorithm], oneSlot: oneSlot}
 				commands = append(commands, c)
 			}
 			if !alone {
@@ -97,8 +102,11 @@ func (b *backend) keyNames(keys [][]*shared.Call) []any {
 
 func (b *backend) arguments(c *command) []any {
 	op := &c.keys[0][0].Op
-	if op.Kind == store.Metadata {
+	switch op.Kind {
+	case store.Metadata:
 		return b.metadataArguments(op)
+	case store.Resolve:
+		return b.resolveArguments(op)
 	}
 	names := b.keyNames(c.keys)
 	if op.BanTerms != nil {
@@ -107,13 +115,16 @@ func (b *backend) arguments(c *command) []any {
 	if c.script == nil {
 		return append([]any{"del"}, names...)
 	}
+	if c.record.name != "" {
+		names = append(names, c.record.name)
+	}
 	args := append(make([]any, 0, len(names)+8), "evalsha", c.script.hash, len(names))
 	if c.withSource {
 		args[0], args[1] = "eval", c.script.source
 	}
 	args = append(args, names...)
 	clock := b.scriptClock()
-	return encode(args, clock, cmp.Or(clock, time.Now().UnixMilli()), c.keys)
+	return encode(args, clock, cmp.Or(clock, time.Now().UnixMilli()), c.keys, c.record)
 }
 
 // scriptClock returns the time to give a script, or 0 if it is to ask the server.

@@ -1,6 +1,7 @@
 package redis
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -17,6 +18,7 @@ func withPrelude(b shared.Backend, prelude string) *backend {
 		altered.scripts[i] = newScript(prelude + s.source)
 	}
 	altered.metadataScript = prelude + altered.metadataScript
+	altered.resolveScript = prelude + altered.resolveScript
 	return altered
 }
 
@@ -40,7 +42,9 @@ func conform(t *testing.T, o Options, servers ...*testserver.Redis) {
 		Dump: func(t *testing.T, zone string) (dump string) {
 			for _, server := range servers {
 				for _, key := range server.Client.Keys(t.Context(), "srl:v1:"+zone+":*").Val() {
-					dump += server.Do("get", key)
+					if !strings.Contains(key, store.MetadataZone(zone, store.CommitName)) {
+						dump += server.Do("get", key)
+					}
 				}
 			}
 			return dump

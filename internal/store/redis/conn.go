@@ -20,6 +20,7 @@ type conn struct {
 	client            *goredis.Client
 	pipeline, address string
 	broken            bool
+	records           commitRecords
 	untracked         []untrackedCall // of the running batch
 }
 
@@ -42,7 +43,7 @@ func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 	}
 	for _, u := range c.untracked {
 		u.original.Result, u.original.Err = u.sent.Result, u.sent.Err
-		u.original.Result.Untracked = u.sent.Err == nil
+		u.original.Result.Untracked = u.sent.Err == nil && u.original.Op.Tracking != nil
 	}
 	c.untracked = nil
 	return !c.broken
@@ -51,7 +52,9 @@ func (c *conn) Run(ctx context.Context, calls []*shared.Call) (usable bool) {
 // send returns a reply for each command.
 func (c *conn) send(ctx context.Context, commands []*command) []*goredis.Cmd {
 	replies := make([]*goredis.Cmd, len(commands))
+	c.records.beginRoundTrip()
 	for i, cmd := range commands {
+		cmd.record = c.recordFor(cmd)
 		replies[i] = goredis.NewCmd(ctx, c.arguments(cmd)...)
 	}
 	if len(commands) == 1 && !commands[0].redirected() {
@@ -83,6 +86,8 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 		first.Err = readMetadata(first, reply.Val())
 	case first.Op.Kind == store.Metadata && goredis.HasErrorPrefix(err, "NOPERM"):
 		first.Err = shared.Deny(explain(err))
+	case first.Op.Kind == store.Resolve && err == nil:
+		first.Err = readOutcome(first, reply.Val())
 	case err == nil && cmd.script == nil:
 	case err == nil:
 		if rest := decode(cmd.keys, reply.Val(), c.outcomeOf); len(rest) > 0 {
@@ -92,33 +97,50 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 	case goredis.HasErrorPrefix(err, "NOSCRIPT") && !cmd.withSource:
 		cmd.withSource = true
 		return []*command{cmd}
-	case goredis.HasErrorPrefix(err, "CROSSSLOT") && len(cmd.keys) > 1:
+	case goredis.HasErrorPrefix(err, "CROSSSLOT") && cmd.script != nil && !cmd.oneSlot:
 		c.oneKeyAScript.Store(true)
 		return c.pack(slices.Concat(cmd.keys...))
-	case goredis.HasErrorPrefix(err, "TRYAGAIN") && (shared.HasTracking(cmd.keys[0]) || first.Op.BanTerms != nil):
-		// While a slot moves, a Cluster runs nothing on two of its keys. The count matters more
-		// than the in-flight records, but a limit on running requests cannot do without them, nor can forgiving.
-		// A ban likewise matters more than its history and its address.
-		var calls []*shared.Call
-		for _, call := range slices.Concat(cmd.keys...) {
-			if call.Op.ClaimsSlot() || call.Op.Kind == store.Forgive {
-				call.Err = shared.Unsent{Cause: err}
-				continue
-			}
-			sent := &shared.Call{Op: call.Op, Redirected: call.Redirected}
-			sent.Op.Tracking, sent.Op.BanTerms = nil, nil
-			calls, c.untracked = append(calls, sent), append(c.untracked, untrackedCall{call, sent})
-		}
-		return c.pack(calls)
+	case goredis.HasErrorPrefix(err, "TRYAGAIN") && !cmd.keyAlone:
+		return c.onKeyAlone(cmd, err)
 	default:
-		_, replied := errors.AsType[goredis.Error](err)
-		c.broken = c.broken || !replied
-		shared.SetErr(slices.Concat(cmd.keys...), c.outcomeOf(err))
+		c.fail(cmd, err)
 	}
 	if first.Probe && first.Err != nil && anyDenial.MatchString(first.Err.Error()) {
 		first.Err = shared.Deny(first.Err)
 	}
 	return nil
+}
+
+// onKeyAlone returns the commands for a slot that is moving, where a Cluster runs nothing on two
+// keys. The count matters more than the records beside it. What cannot do without them fails.
+func (c *conn) onKeyAlone(cmd *command, cause error) []*command {
+	var calls []*shared.Call
+	for _, call := range slices.Concat(cmd.keys...) {
+		if op := &call.Op; cmd.script == nil || op.ClaimsSlot() || op.Kind == store.Forgive || op.BanTerms != nil {
+			call.Err = shared.Unsent{Cause: cause}
+			continue
+		}
+		sent := &shared.Call{Op: call.Op, Redirected: call.Redirected}
+		sent.Op.Tracking = nil
+		calls, c.untracked = append(calls, sent), append(c.untracked, untrackedCall{call, sent})
+	}
+	commands := c.pack(calls)
+	for _, alone := range commands {
+		alone.keyAlone = true
+	}
+	return commands
+}
+
+// fail leaves a script in doubt even if the error is a reply, since that may be a proxy's timeout.
+func (c *conn) fail(cmd *command, err error) {
+	_, replied := errors.AsType[goredis.Error](err)
+	c.broken = c.broken || !replied
+	outcome := c.outcomeOf(err)
+	if _, retry := errors.AsType[*shared.Retry](outcome); retry || replied && cmd.record.name == "" {
+		shared.SetErr(slices.Concat(cmd.keys...), outcome)
+	} else {
+		c.leaveInDoubt(cmd, outcome)
+	}
 }
 
 // outcomeOf returns what a failure means for a call. Some show that it did not
@@ -129,6 +151,9 @@ func (c *conn) outcomeOf(err error) error {
 	if errors.Is(err, errClosed) || strings.Contains(text, "READONLY") || strings.HasPrefix(text, "NOAUTH") {
 		c.broken = true
 		return &shared.Retry{Cause: err, Pipeline: c.pipeline}
+	}
+	if strings.Contains(text, "OOM command") {
+		err = shared.Full{Cause: err}
 	}
 	return c.failed(c.address, explain(err))
 }

@@ -36,9 +36,10 @@ func encodeTrackings(keys [][]*shared.Call) (packed []byte) {
 func appendTracking(buf []byte, op *store.Op, resultAt, position int, writes bool) []byte {
 	m := op.Tracking
 	buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(buf, uint16(resultAt)), uint16(position))
-	for _, set := range [...]bool{writes, op.Acquires(), op.Amount > 0, m.Read} {
+	for _, set := range [...]bool{writes, op.Acquires(), op.Amount > 0} {
 		buf = append(buf, byte(flag(set)))
 	}
+	buf = append(buf, byte(max(flag(m.Read), 2*flag(m.ReadAlways))))
 	return ledger.AppendInFlight(buf, m.InFlight, m.Life)
 }
 
@@ -58,9 +59,9 @@ func readInFlight(calls []*shared.Call, stored string) bool {
 		return false
 	}
 	for run := range runs(calls) {
-		var pending []int64 // equal calls that were refused together see the same
+		var pending []int64 // equal calls see the same
 		for _, call := range run {
-			if m := call.Op.Tracking; m != nil && m.Read && !call.Result.OK {
+			if m := call.Op.Tracking; m != nil && m.Reads(&call.Result) {
 				if pending == nil {
 					pending = records.Pending(call.Op.Limits, &call.Result)
 				}

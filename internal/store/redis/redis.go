@@ -8,6 +8,7 @@ package redis
 import (
 	"context"
 	"encoding/base64"
+	"fmt"
 	"sync/atomic"
 
 	goredis "github.com/redis/go-redis/v9"
@@ -26,14 +27,16 @@ const formatVersion = "v1"
 const maxConnections = 8
 
 // New returns a store that connects on first use.
-func New(o Options) *shared.Store { return shared.New(shared.Options{Timeout: o.Timeout}, o.Open) }
+func New(o Options) *shared.Store {
+	return shared.New(shared.Options{Timeout: o.Timeout, Location: fmt.Sprintf("%s %d %s", &o, o.DB, o.Prefix), MayBeVolatile: true}, o.Open)
+}
 
 // Open returns a backend, and touches no network.
 func (o Options) Open(advise func(message string)) shared.Backend {
 	b := &backend{Options: o, advise: advise, scripts: [...]script{
 		algorithms.Log:     newScript(lua.Log()),
 		algorithms.Counter: newScript(lua.Counter()),
-	}, metadataScript: lua.Metadata()}
+	}, metadataScript: lua.Metadata(), resolveScript: lua.Resolve()}
 	b.oneKeyAScript.Store(o.Cluster || o.Sharded)
 	switch {
 	case o.Cluster:
@@ -53,9 +56,10 @@ func newScript(source string) script { return script{source, goredis.NewScript(s
 type backend struct {
 	Options
 	topology
-	scripts        [2]script // by algorithm
-	metadataScript string    // too seldom used to be worth a hash
-	oneKeyAScript  atomic.Bool
+	scripts       [2]script // by algorithm
+	oneKeyAScript atomic.Bool
+
+	metadataScript, resolveScript string // too seldom used to be worth a hash
 
 	advise  func(message string)
 	advised atomic.Bool

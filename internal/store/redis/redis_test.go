@@ -125,7 +125,7 @@ func TestABatchIsOneCallAndABadKeyFailsAlone(t *testing.T) {
 		f.server.Do("config", "resetstat")
 
 		got := f.run(call(1), call(2), call(1), call(3), call(2), call(4), call(1))
-		if reads, writes := f.commandCalls("get", "getrange"), f.commandCalls("set"); got != "afaffar" || f.server.ScriptCalls() != 1 || reads != 4 || writes != 2 {
+		if reads, writes := f.commandCalls("get", "getrange"), f.commandCalls("set"); got != "afaffar" || f.server.ScriptCalls() != 1 || reads != 4+1 || writes != 2+1 { // and the commit record
 			t.Errorf("%s: got %s in %d calls, with %d reads and %d writes", algorithm, got, f.server.ScriptCalls(), reads, writes)
 		}
 	}

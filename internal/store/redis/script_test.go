@@ -40,7 +40,7 @@ func TestAKeysRefundsAreMadeInOnePass(t *testing.T) {
 		f.server.Do("config", "resetstat")
 		f.run(refunds...)
 		scripts, reads, writes := f.server.ScriptCalls(), f.commandCalls("getrange"), f.commandCalls("set", "setrange")
-		if used := refunds[0].Result.Readings[0].Current; used != 5000*cost || scripts != 1 || reads > 20 || writes > 2 {
+		if used := refunds[0].Result.Readings[0].Current; used != 5000*cost || scripts != 1 || reads > 20 || writes > 2+1 { // and the commit record
 			t.Errorf("%d used after %d scripts, %d reads and %d writes", used, scripts, reads, writes)
 		}
 	}
@@ -230,7 +230,7 @@ func TestASlotThatABatchFreesIsThereForItsTakes(t *testing.T) {
 func TestAMissingKeyMayReadAsNilAsOnKvrocks(t *testing.T) {
 	t.Parallel()
 	f := newFixture(t)
-	f.open(Options{}, `local redis = { call = function(...)
+	f.open(Options{}, `local redis = { pcall = redis.pcall, call = function(...)
 		local reply = redis.call(...)
 		return reply ~= '' and reply
 	end }

@@ -57,7 +57,7 @@ func merges(a, b *store.Op) bool {
 
 // encode appends ARGV to args. A clock of 0 has the script ask the server, so calendar
 // windows get the periods around nodeTime, which is close to the server's.
-func encode(args []any, clock, nodeTime int64, keys [][]*shared.Call) []any {
+func encode(args []any, clock, nodeTime int64, keys [][]*shared.Call, record commitRecord) []any {
 	var lists [][]byte
 	var list []byte
 	listOfKey := make([]byte, len(keys))
@@ -72,7 +72,7 @@ func encode(args []any, clock, nodeTime int64, keys [][]*shared.Call) []any {
 		}
 		listOfKey[k] = byte(firstList + i)
 	}
-	args = append(args, appendNumbers(nil, clock, int64(rand.Uint32()|1), flag(keys[0][0].Probe)), listOfKey)
+	args = append(args, appendNumbers(nil, clock, int64(rand.Uint32()|1), flag(keys[0][0].Probe), record.number, record.life), listOfKey)
 	for _, list := range lists {
 		args = append(args, list)
 	}
@@ -95,11 +95,14 @@ func appendOperation(buf []byte, op *store.Op, times int, nodeTime int64) []byte
 	if op.BanTerms != nil {
 		life = store.HistoryLasts
 	}
+	generation := int64(-1)
 	if receipt == nil {
 		receipt = new(store.Receipt)
+	} else {
+		generation = int64(receipt.Generation)
 	}
 	buf = appendNumbers(buf, int64(op.Kind), int64(times), op.Cost, op.Amount,
-		int64(receipt.Generation), limits.MaxEntries, flag(!limits.NoBans),
+		generation, limits.MaxEntries, flag(!limits.NoBans),
 		flag(op.CountsSlots()), flag(op.ClaimsSlot()), limits.Slots, life, op.Terms.Carried, int64(len(limits.Windows)))
 	for i, w := range limits.Windows {
 		buf = appendNumbers(buf, w.Size, w.Limit, receipt.Stamps[i])

@@ -40,7 +40,7 @@ type Backend interface {
 // was opened with.
 type Conn interface {
 	// Run gives every call its Result or its Err, and never repeats a call that may
-	// have run. It leaves the slice as it is, and reports whether the connection
+	// have run: that call's Err is a store.InDoubt. It leaves the slice as it is, and reports whether the connection
 	// can be used again.
 	Run(ctx context.Context, calls []*Call) (usable bool)
 
@@ -70,6 +70,7 @@ type Call struct {
 	sent             bool // the server may have it
 	released         bool // its caller has had an answer, if only a timeout
 	done             chan error
+	late             chan struct{} // for a call that was released in flight; closed when its batch ends
 }
 
 // Retry is the Err of a call that certainly did not run, and may well run on

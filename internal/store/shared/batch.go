@@ -5,6 +5,8 @@ import (
 	"errors"
 	"slices"
 	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 // maxRetries has room for every connection of a pipeline to be stale, and some redirects.
@@ -83,21 +85,22 @@ func (p *pipeline) complete(ctx context.Context, c *connection, usable bool) (fi
 	finished, answered := b.calls[:0], false
 	for _, call := range b.calls {
 		answered = answered || call.Err == nil
+		if call.released {
+			close(call.late)
+			continue
+		}
 		if pipeline, retry := p.retryIn(c, call, usable); retry {
 			again[pipeline] = append(again[pipeline], call)
 			continue
 		}
 		if call.Err != nil && ctx.Err() != nil {
-			call.Err = context.Cause(ctx) // the backend only saw its connection close
+			call.Err = withCause(call.Err, context.Cause(ctx)) // the backend only saw its connection close
 		}
-		if !call.released {
-			call.released, finished = true, append(finished, call)
-		}
+		call.released, finished = true, append(finished, call)
 	}
 
 	switch {
 	case c.state == dropped:
-		c.cancel(nil) // in case it was left open for this batch
 	case usable:
 		p.setIdle(c)
 		if answered {
@@ -119,8 +122,15 @@ func (p *pipeline) complete(ctx context.Context, c *connection, usable bool) (fi
 	return finished
 }
 
-// abandon retires a connection whose batch is overdue. If the batch is
-// only too large, its refunds get the time to arrive before the connection closes.
+// withCause returns cause as the error of a call that has failed with err.
+func withCause(err, cause error) error {
+	if doubt, ok := errors.AsType[*store.InDoubt](err); ok {
+		return &store.InDoubt{Cause: cause, Ticket: doubt.Ticket}
+	}
+	return Unsent{cause}
+}
+
+// abandon closes a connection whose batch is overdue.
 func (p *pipeline) abandon(c *connection) {
 	p.window.timedOut()
 	for _, call := range c.batch.calls {
@@ -128,12 +138,7 @@ func (p *pipeline) abandon(c *connection) {
 	}
 	p.putBack(c.batch.waiters)
 	c.batch.waiters = nil
-	if c.batch.load <= fewCalls || !slices.ContainsFunc(c.batch.calls, (*Call).wanted) {
-		p.drop(c, p.errTimeout)
-		return
-	}
-	p.forget(c)
-	time.AfterFunc(p.connectTimeout(), func() { c.cancel(p.errTimeout) })
+	p.drop(c, p.errTimeout)
 }
 
 // retryIn returns the pipeline in which to try a call again, if any.

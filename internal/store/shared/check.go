@@ -80,6 +80,7 @@ func (s *Store) diagnose(shard string, h *healthCheck, group []failure, earlier 
 	}
 
 	o := &outage{began: began, zone: zones[confirmed], key: p.key}
+	_, o.full = errors.AsType[Full](failed[o.zone])
 	if earlier != nil {
 		o.began = earlier.began
 	}

@@ -151,10 +151,6 @@ func (p *pipeline) failedToConnect(c *connection, err error) {
 // drop closes a connection. Its goroutine still completes any batch that it has.
 func (p *pipeline) drop(c *connection, cause error) {
 	c.cancel(cause)
-	p.forget(c)
-}
-
-func (p *pipeline) forget(c *connection) {
 	c.state = dropped
 	p.connections = slices.DeleteFunc(p.connections, func(other *connection) bool { return other == c })
 }

@@ -18,11 +18,9 @@ type health struct {
 	// checks has the shards that are being probed.
 	checks map[string]*healthCheck
 
-	// ended has each shard's last outage that is over, for some zones at least.
-	ended map[string]span
+	// ended has the end of each shard's last outage, for some zones at least.
+	ended map[string]time.Time
 }
-
-type span struct{ from, to time.Time }
 
 // healthCheck lasts from a shard's first failed call, or from Check, until all is well.
 type healthCheck struct {
@@ -49,10 +47,12 @@ type outage struct {
 	// zone and key are from the call that failed first.
 	zone Keyspace
 	key  store.Key
+
+	full bool // the server only lacks room
 }
 
 func newHealth() health {
-	return health{zones: map[Keyspace]int{}, checks: map[string]*healthCheck{}, ended: map[string]span{}}
+	return health{zones: map[Keyspace]int{}, checks: map[string]*healthCheck{}, ended: map[string]time.Time{}}
 }
 
 func (o *outage) covers(zone Keyspace) bool {
@@ -61,7 +61,14 @@ func (o *outage) covers(zone Keyspace) bool {
 
 func (h *healthCheck) covers(zone Keyspace) bool { return h != nil && h.outage.covers(zone) }
 
-func (h *health) isDown(shard string, zone Keyspace) bool { return h.checks[shard].covers(zone) }
+// isDownFor lets operators' calls through to a server that is full, since they may be what frees it.
+func (h *health) isDownFor(shard string, op *store.Op) bool {
+	check := h.checks[shard]
+	if !check.covers(KeyspaceOf(op.Limits)) {
+		return false
+	}
+	return !check.outage.full || op.Kind != store.Reset && op.Kind != store.Metadata && op.Kind != store.Survey
+}
 
 // Serve says that a config has the zone, so that probes test it too.
 func (s *Store) Serve(zone Keyspace) (cancel func()) {
@@ -90,16 +97,14 @@ func (s *Store) Up(zone Keyspace) bool {
 	return true
 }
 
-// LastOutage returns how long the shard that holds key was last down, and how long ago
-// it came back. lasted is 0 if the shard was never down.
-func (s *Store) LastOutage(key store.Key) (lasted, ago time.Duration) {
+// SinceOutage returns how long ago the shard that holds key last came back. That is centuries if it was never down.
+func (s *Store) SinceOutage(key store.Key) time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.session == nil {
-		return 0, 0
+		return never
 	}
-	last := s.health.ended[s.session.backend.Route(key)]
-	return last.to.Sub(last.from), s.Clock.Now().Sub(last.to)
+	return s.Clock.Now().Sub(s.health.ended[s.session.backend.Route(key)])
 }
 
 // Check probes every zone on every shard, in the background.
@@ -220,7 +225,7 @@ func (s *Store) endOutage(shard string, h *healthCheck, stillDown probeErrors, u
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	o := *h.outage
-	s.health.ended[shard], h.outage = span{o.began, s.Clock.Now()}, nil
+	s.health.ended[shard], h.outage = s.Clock.Now(), nil
 	if len(stillDown) > 0 {
 		o.down, h.outage = stillDown, &o
 	}

@@ -1,9 +1,12 @@
 package shared
 
 import (
+	"errors"
 	"math"
 	"slices"
 	"time"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 const (
@@ -70,14 +73,28 @@ func (c *Call) release(err error) {
 		return
 	}
 	c.released = true
-	if !c.sent && !c.wanted() {
-		err = Unsent{err}
+	if c.sent {
+		c.late = make(chan struct{})
+		c.done <- &store.InDoubt{Cause: err, Ticket: c.awaitTicket}
+	} else {
+		c.done <- Unsent{err}
 	}
-	c.done <- err
+}
+
+// awaitTicket is for a call that was released in flight.
+func (c *Call) awaitTicket() *store.Ticket {
+	<-c.late
+	if doubt, ok := errors.AsType[*store.InDoubt](c.Err); ok {
+		return doubt.Ticket()
+	}
+	if c.Err != nil {
+		return new(store.Ticket)
+	}
+	return &store.Ticket{Outcome: store.OutcomeOf(&c.Result)}
 }
 
 func (p *pipeline) putBack(calls []*Call) {
-	calls = slices.DeleteFunc(calls, func(c *Call) bool { return !c.wanted() })
+	calls = slices.DeleteFunc(calls, func(c *Call) bool { return c.released })
 	for _, c := range calls {
 		p.due = min(p.due, c.deadline)
 	}
@@ -86,7 +103,7 @@ func (p *pipeline) putBack(calls []*Call) {
 
 func (p *pipeline) failQueue(err error) {
 	p.queue.filter(func(c *Call) bool {
-		c.release(Unsent{err})
+		c.release(err)
 		return false
 	})
 }
@@ -182,7 +199,7 @@ func (p *pipeline) tick(now time.Duration) {
 // expireCalls releases the callers whose time is up, wherever their calls are.
 func (p *pipeline) expireCalls(now time.Duration) {
 	p.due = never
-	expire := func(c *Call) (wanted bool) {
+	expire := func(c *Call) (waits bool) {
 		switch {
 		case c.released:
 		case c.deadline > now:
@@ -190,7 +207,7 @@ func (p *pipeline) expireCalls(now time.Duration) {
 		default:
 			c.release(p.overdue(c))
 		}
-		return c.wanted()
+		return !c.released
 	}
 	p.queue.filter(expire)
 	for _, c := range p.connections {

@@ -62,6 +62,7 @@ type watcher struct{ *breaker }
 
 func (w watcher) Down(_ string, zones []string, _ error) { w.hear(fmt.Sprint("down ", zones)) }
 func (w watcher) Up(_ string, after time.Duration)       { w.hear(fmt.Sprint("up after ", after)) }
+func (w watcher) LostData()                              { w.hear("lost") }
 func (w watcher) CallFailed(error)                       { w.hear("hiccup") }
 func (w watcher) Overloaded(zone string)                 { w.hear(zone + " gave way") }
 func (watcher) Advice(string)                            {}
@@ -150,8 +151,8 @@ func TestTwoFailedProbesTakeAStoreDownAndOneBringsItBack(t *testing.T) {
 	b.resume()
 	b.awaitNews(2)
 	b.expect(true, true, "[down [] up after 800ms]")
-	if lasted, ago := b.LastOutage(takeOf(1).Key); lasted != 800*time.Millisecond || ago != 0 {
-		t.Errorf("the outage lasted %s, until %s ago", lasted, ago)
+	if ago := b.SinceOutage(takeOf(1).Key); ago != 0 {
+		t.Errorf("the outage ended %s ago", ago)
 	}
 }
 

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"slices"
 	"time"
-
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 // queue holds the calls that wait for a pipeline, and shares each batch among their
@@ -33,18 +31,6 @@ func shorter(a, b *zoneQueue) int { return cmp.Compare(a.length(), b.length()) }
 // isDecision tells a request's own take from a peek that comes to renew or remove an in-flight record.
 func (c *Call) isDecision() bool {
 	return c.Op.Acquires() || c.Op.IsTake() && (c.Op.Tracking == nil || c.Op.Tracking.ID == 0)
-}
-
-// isRenewal reports whether the call renews a lease or an in-flight record. It queues as a correction.
-func (c *Call) isRenewal() bool {
-	return c.Op.Kind == store.Lease || c.Op.Amount == 0 && c.Op.Tracking != nil && !c.Op.Tracking.Empty()
-}
-
-// wanted reports whether the call is still worth sending. A decision that nobody
-// waits for must not be charged, a renewal is made anew, and a metadata call was
-// reported as failed. A late refund is still right.
-func (c *Call) wanted() bool {
-	return !c.released || !c.isDecision() && !c.Probe && !c.isRenewal() && c.Op.Kind != store.Metadata && c.Op.Kind != store.Survey
 }
 
 func (q *queue) listOf(c *Call) *[]*Call {

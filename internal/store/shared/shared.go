@@ -14,6 +14,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -38,6 +39,13 @@ func (e Unsent) Error() string { return e.Cause.Error() }
 
 func (e Unsent) Unwrap() error { return e.Cause }
 
+// Full is the error of a server that has no room. It can still read and delete.
+type Full struct{ Cause error }
+
+func (e Full) Error() string { return e.Cause.Error() }
+
+func (e Full) Unwrap() error { return e.Cause }
+
 // Denied is the error of a metadata call or a probe for which the store's user lacks
 // a right. It says nothing about the server's health, nor about other zones.
 type Denied struct{ error }
@@ -45,7 +53,7 @@ type Denied struct{ error }
 // Deny wraps an error as Denied.
 func Deny(err error) error { return Unsent{Denied{err}} }
 
-// NeverRan reports whether a failed call is certain to have changed nothing.
+// NeverRan reports whether a failed call was not even tried by the server.
 func NeverRan(err error) bool {
 	_, unsent := errors.AsType[Unsent](err)
 	return unsent || errors.Is(err, ErrDown)
@@ -55,6 +63,12 @@ func NeverRan(err error) bool {
 type Options struct {
 	// Timeout is how long the store may keep a caller waiting.
 	Timeout time.Duration
+
+	// Location is the same for stores that hold the same data.
+	Location string
+
+	// MayBeVolatile is for a backend whose Conns are Volatile.
+	MayBeVolatile bool
 
 	// MaxQueue is how many calls may wait in a pipeline. The default is 65,536.
 	MaxQueue int
@@ -93,6 +107,9 @@ type Store struct {
 	subscribers subscribers
 	closing     chan struct{}
 	sessions    sync.WaitGroup
+
+	lastLoss   atomic.Int64 // when it was reported
+	diskWarned atomic.Bool
 
 	// mu guards the rest, and all that a session holds.
 	mu      sync.Mutex
@@ -182,7 +199,7 @@ func (s *Store) submit(c *Call, next *store.Key) bool {
 	}
 	session := s.openSession()
 	shard := session.backend.Route(c.Op.Key)
-	if !c.Probe && s.health.isDown(shard, KeyspaceOf(c.Op.Limits)) {
+	if !c.Probe && s.health.isDownFor(shard, &c.Op) {
 		return false
 	}
 	p := session.pipeline(shard)

@@ -3,6 +3,7 @@ package shared_test
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -156,7 +157,7 @@ func TestAFarPostgresTakesTwoRoundTripsFromItsFirstBatch(t *testing.T) {
 	testserver.Eventually(t, "a decision within four round trips", func() error { return s.Do(takeOf(1), new(store.Result)) })
 }
 
-func TestRefundsOutlastABacklog(t *testing.T) {
+func TestEachRefundThatABacklogFailsCanBeMadeOnceLater(t *testing.T) {
 	t.Parallel()
 	const keys = 4000
 	server := testserver.StartRedis(t)
@@ -164,7 +165,7 @@ func TestRefundsOutlastABacklog(t *testing.T) {
 	refunds := make([]*store.Op, keys)
 	inParallel(keys, func(key int) {
 		var result store.Result
-		if err := patient.Do(takeOf(key), &result); err != nil {
+		if err := errors.Join(patient.Do(takeOf(key), &result), patient.Do(takeOf(key), &result)); err != nil {
 			t.Error(err)
 		}
 		refunds[key] = takeOf(key)
@@ -177,17 +178,36 @@ func TestRefundsOutlastABacklog(t *testing.T) {
 		return s.Do(&store.Op{Kind: store.Survey, Limits: limits}, new(store.Result))
 	})
 	relay.Throttle(20_000) // under 200 refunds a second on each of at most 8 connections
-	var late atomic.Int64
-	inParallel(keys, func(key int) {
-		if errors.Is(s.Do(refunds[key], new(store.Result)), shared.ErrBusy) {
-			late.Add(1)
-		}
-	})
-	if late.Load() == 0 {
+	errs := make([]error, keys)
+	inParallel(keys, func(key int) { errs[key] = s.Do(refunds[key], new(store.Result)) })
+	if !slices.ContainsFunc(errs, func(err error) bool { return errors.Is(err, shared.ErrBusy) }) {
 		t.Error("there was no backlog")
 	}
 	relay.Throttle(1e9)
-	server.Await("[]", "keys", "srl:v1:z:log:*")
+	inParallel(keys, func(key int) {
+		var result store.Result
+		if errs[key] != nil && !hasRun(t, patient, refunds[key], errs[key]) {
+			_ = patient.Do(refunds[key], &result)
+		}
+		if err := patient.Do(takeOf(key), &result); err != nil || result.Readings[0].Current != 2 {
+			t.Errorf("key %d, after %v: %+v, %v", key, errs[key], result, err)
+		}
+	})
+}
+
+func hasRun(t *testing.T, s *shared.Store, op *store.Op, err error) bool {
+	doubt, inDoubt := errors.AsType[*store.InDoubt](err)
+	if !inDoubt {
+		return false
+	}
+	ticket := doubt.Ticket()
+	result := store.Result{Outcome: &ticket.Outcome}
+	if ticket.Record != "" {
+		if err := s.Do(&store.Op{Kind: store.Resolve, Key: op.Key, Limits: op.Limits, Ticket: ticket}, &result); err != nil {
+			t.Error(err)
+		}
+	}
+	return result.Outcome.Ran
 }
 
 func TestOnlyACallThatTheServerCannotHaveIsSaidNeverToHaveRun(t *testing.T) {

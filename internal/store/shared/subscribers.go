@@ -15,6 +15,9 @@ type Watcher interface {
 	// Up reports that a shard decides every zone again.
 	Up(shard string, after time.Duration)
 
+	// LostData reports that the store no longer has what it had.
+	LostData()
+
 	// CallFailed reports a call that failed although the store works.
 	CallFailed(cause error)
 
@@ -57,3 +60,11 @@ func (subs *subscribers) advice(message string) { subs.notify(func(w Watcher) { 
 
 // Advise tells the watchers of something in the store that an operator should fix.
 func (s *Store) Advise(message string) { s.subscribers.advice(message) }
+
+// ReportLoss is for a zone that finds at the time now that its data has gone since it was
+// confirmed. Each zone finds that by itself, and only the first to do so is reported.
+func (s *Store) ReportLoss(confirmed, now int64) {
+	if last := s.lastLoss.Load(); confirmed >= last && s.lastLoss.CompareAndSwap(last, max(now, confirmed+1)) {
+		s.subscribers.notify(Watcher.LostData)
+	}
+}

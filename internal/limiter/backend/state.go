@@ -1,0 +1,26 @@
+package backend
+
+import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
+
+// State is what a node keeps for a zone's shared store from one config to the next.
+type State struct {
+	Cache   *Cache
+	Journal *Journal
+
+	lastReadings *lastReadings
+	clock        func() int64
+}
+
+// NewState returns an empty one, whose bytes count in budget. Its owner calls Sweep.
+func NewState(budget *keymap.Budget, clock func() int64) State {
+	s := State{Cache: newCache(budget, clock), Journal: &Journal{clock: clock}, lastReadings: &lastReadings{clock: clock}, clock: clock}
+	s.Journal.changes.Budget, s.lastReadings.keys.Budget = budget.Part(), budget.Part()
+	return s
+}
+
+// Sweep frees what has ended.
+func (s State) Sweep() {
+	s.Cache.sweep()
+	s.Journal.sweep()
+	s.lastReadings.keys.Sweep(s.lastReadings.isStale)
+}
