@@ -130,8 +130,14 @@ func StartReplicated(t T) (master, replica *Redis) {
 // with the given extra lines of config.
 func StartSentinel(t T, master *Redis, config ...string) *Redis {
 	t.Helper()
+	return StartSentinelAt(t, master.Address, config...)
+}
+
+// StartSentinelAt is StartSentinel for the master at an address, which may be a relay's.
+func StartSentinelAt(t T, master string, config ...string) *Redis {
+	t.Helper()
 	sentinel := startRedis(t, append([]string{
-		fmt.Sprintf("sentinel monitor %s 127.0.0.1 %d 1", SentinelMaster, master.Port),
+		fmt.Sprintf("sentinel monitor %s %s 1", SentinelMaster, strings.Replace(master, ":", " ", 1)),
 		"sentinel down-after-milliseconds " + SentinelMaster + " 1000",
 		"sentinel failover-timeout " + SentinelMaster + " 3000",
 	}, config...), func(file string) *exec.Cmd { return exec.Command(redisProgram(t), file, "--sentinel") })
