@@ -189,6 +189,7 @@ type Handler struct {
 
 	// What to do while a shared store fails: limit on each node in memory
 	// (`local`), pass without headers (`allow`), or answer 503 (`deny`).
+	// What passes meanwhile is written back to the windows of an hour or more.
 	// Default: `local`.
 	OnError string `json:"on_error,omitempty"`
 

@@ -87,7 +87,11 @@ scrape_configs: [{job_name: caddy, static_configs: [{targets: [%q]}]}]
 		t.Errorf("only %d queries were run", queries)
 	}
 
-	// A frozen store is slow and then down, and its tiny fallback evicts.
+	// A single loss is enough for its alert.
+	redis.Do("flushall")
+	awaitData(`ALERTS{alertname="RateLimitStoreLostData", alertstate="firing", zone="api"}`)
+
+	// A frozen store is slow and then down. Its tiny fallback evicts, and its journal overflows.
 	redis.Freeze()
 	inParallel(200, 200, func(i int) reply { return n.get("/api", "X-Key", fmt.Sprint("slow", i/4)) })
 	_, text = contrib(t, "prometheus/alerts.yml")

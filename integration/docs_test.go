@@ -23,13 +23,13 @@ import (
 
 var fence = regexp.MustCompile("(?s)```(caddyfile|json)\n(.*?)```")
 
-// pages returns the README and the pages under docs.
+// pages returns the README, the changelog and the pages under docs.
 func pages(t *testing.T) []string {
 	found, err := filepath.Glob("../docs/*.md")
 	if len(found) == 0 {
 		t.Fatal("there are no pages: ", err)
 	}
-	return append(found, "../README.md")
+	return append(found, "../README.md", "../CHANGELOG.md")
 }
 
 // warningsOf returns what caddy validate would warn of, or fail with.

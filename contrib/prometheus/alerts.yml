@@ -36,6 +36,35 @@ groups:
         annotations:
           summary: "The store of zone {{ $labels.zone }} holds 1% of requests for over 50 ms on {{ $labels.instance }}"
 
+      # The second half of these two is for a count that rises before a new node's first scrape.
+      - alert: RateLimitStoreLostData
+        expr: >-
+          increase(caddy_sliding_ratelimit_store_losses_total[15m]) > 0
+          or (caddy_sliding_ratelimit_store_losses_total > 0
+            unless last_over_time(caddy_sliding_ratelimit_store_losses_total[1d] offset 15m))
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} found that the store of zone {{ $labels.zone }} has lost its data, so clients have fresh quotas"
+
+      - alert: RateLimitJournalDropping
+        expr: >-
+          increase(caddy_sliding_ratelimit_journal_dropped_total[15m]) > 0
+          or (caddy_sliding_ratelimit_journal_dropped_total > 0
+            unless last_over_time(caddy_sliding_ratelimit_journal_dropped_total[1d] offset 15m))
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has dropped changes that the store of zone {{ $labels.zone }} will never get; the log has the cause"
+
+      - alert: RateLimitJournalWaiting
+        expr: caddy_sliding_ratelimit_journal_changes > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} changes of zone {{ $labels.zone }} wait on {{ $labels.instance }} for the store, and a crash would lose them"
+
       - alert: RateLimitRefusingMany
         expr: >-
           sum by (zone) (rate(caddy_sliding_ratelimit_decisions_total{decision="refused"}[5m]))
@@ -52,4 +81,4 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Zone {{ $labels.zone }} is at max_size on {{ $labels.instance }} and forgets keys early"
+          summary: "Zone {{ $labels.zone }} is at max_size on {{ $labels.instance }} and forgets the keys that have used least"
