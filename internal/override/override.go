@@ -16,7 +16,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// Most is how many bans and grants a zone may have together.
+// Max is how many bans and grants a zone may have together.
 const Max = 10_000
 
 // ErrFull is the error of a ban or a grant beyond Max.

@@ -21,6 +21,7 @@ type Relay struct {
 
 	trigger atomic.Pointer[[]byte]
 	toGo    atomic.Int64
+	hold    atomic.Pointer[func(request []byte)]
 
 	work struct {
 		sync.Mutex
@@ -98,6 +99,17 @@ func (r *Relay) CutReplyTo(text string, n int) {
 	r.trigger.Store(&trigger)
 }
 
+// HoldBack keeps the requests that contain text from the server, until release is called.
+func (r *Relay) HoldBack(text string) (release func()) {
+	released := make(chan struct{})
+	r.hold.Store(new(func(data []byte) {
+		if bytes.Contains(data, []byte(text)) {
+			<-released
+		}
+	}))
+	return func() { close(released) }
+}
+
 // Armed reports whether CutReplyTo is still waiting for its request.
 func (r *Relay) Armed() bool { return r.toGo.Load() > 0 }
 
@@ -116,6 +128,9 @@ func (r *Relay) serve(client net.Conn) {
 		r.requests.Add(1)
 		if trigger := r.trigger.Load(); trigger != nil && bytes.Contains(data, *trigger) && r.toGo.Add(-1) == 0 {
 			cut.Store(true)
+		}
+		if hold := r.hold.Load(); hold != nil {
+			(*hold)(data)
 		}
 		r.awaitWork(data)
 		time.Sleep(time.Duration(r.perByte.Load() * int64(len(data))))

@@ -44,6 +44,7 @@ var parts = []map[string]func(*testing.T, Harness){
 		"leases":            leaseTimelines,
 		"calendar":          calendarTimelines,
 		"forgiving":         forgivingTimelines,
+		"late changes":      lateTimelines,
 		"surveys":           surveyTimelines,
 		"metadata":          metadataTimelines,
 		"races":             races,
