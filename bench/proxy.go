@@ -70,6 +70,7 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	}
 	// With deny, a store that fails shows as errors instead of as speed.
 	overRedis := fmt.Sprintf(`, "redis": {"addresses": [%q]}, "on_error": "deny"`, redis)
+	const daily = `, "rates": [{"limit": 100000, "window": "1d"}]`
 	overPostgres := fmt.Sprintf(`, "postgres": {"url": %q}, "on_error": "deny"`, postgres)
 	textbook := caddyCase(s, binary, fmt.Sprintf(`{"handler": "baseline", "redis": %q}`, redis))
 
@@ -77,8 +78,14 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	ours("Memory, headers off", many, `, "headers": ["off"]`, bare, mholt("mholt/caddy-ratelimit", many, 1000, bare))
 	ours("Memory", many, "", bare, add("Only the five headers", many, caddyCase(s, binary, `{"handler": "baseline"}`), bare))
 	ours("Redis", many, overRedis, bare, add("Textbook Redis", many, textbook, bare))
-	ours("Redis, two windows", many, overRedis+`, "rates": [{"limit": 100000, "window": "1d"}]`, bare)
+	ours("Redis, two windows", many, overRedis+daily, bare)
 	ours("PostgreSQL", many, overPostgres, bare)
+	// Only for a long window does a node remember what the store has said.
+	ours("Redis, a long window", many, fmt.Sprintf(`, "redis": {"addresses": [%q], "timeout": "5s"}`, redis)+daily, bare)
+	logged := func(unlogged bool) func() *proxy {
+		return caddyCase(s, binary, handler(len(cases), 1000, "log", fmt.Sprintf(`, "postgres": {"url": %q, "table": "t%d", "unlogged": %t}, "on_error": "deny"`, postgres, len(cases), unlogged)))
+	}
+	add("PostgreSQL, logged", many, logged(false), bare, add("PostgreSQL, unlogged", many, logged(true), bare))
 	ours("Redis, with lease", busy, overRedis+`, "lease": true`, bare)
 	// No reply has this status, so every charge is given back.
 	const byStatus = `, "count": "status", "count_status": [404]`
