@@ -52,6 +52,9 @@ func (t *Table) Load(from *io.SectionReader) error {
 	}
 	pages := map[int]page{}
 	for key, o := range saved.Keys {
+		if !o.isWhole() {
+			return errDamaged
+		}
 		if pages[pageOf(key)] == nil {
 			pages[pageOf(key)] = page{}
 		}
@@ -68,4 +71,9 @@ func (t *Table) Load(from *io.SectionReader) error {
 	}
 	t.adopt(&snap, saved.Origin.later(-offset))
 	return nil
+}
+
+// isWhole reports whether there is a ban or a grant, each with its end. One without would pass for ended.
+func (o Override) isWhole() bool {
+	return o.Any() && (o.Ban == nil || o.Ban.Ends != 0) && (o.Grant == nil || o.Grant.Ends != 0)
 }

@@ -56,6 +56,8 @@ type Unreadable string
 
 func (u Unreadable) Error() string { return string(u) }
 
+const errDamaged = Unreadable("it is cut short or damaged")
+
 func parse(text string) (d document, err error) {
 	if text == "" {
 		return d, nil
@@ -70,7 +72,7 @@ func (d *document) check(err error) error {
 	case d.Version > formatVersion:
 		return Unreadable(fmt.Sprintf("it has format version %d, and this release reads %d", d.Version, formatVersion))
 	case err != nil || d.Version != formatVersion:
-		return Unreadable("it is cut short or damaged")
+		return errDamaged
 	}
 	return nil
 }
