@@ -31,8 +31,8 @@ type savedLimits struct {
 }
 
 type savedChange struct {
-	Key    store.Key `json:"key"`
-	Limits int       `json:"limits"` // an index
+	Key    *store.Key `json:"key"`
+	Limits int        `json:"limits"` // an index
 	change
 }
 
@@ -59,7 +59,7 @@ func (j *Journal) Save(w io.Writer) error {
 			if c.Time += offset; c.Doubt != nil {
 				c.Doubt.Ticket, c.Doubt.Time = c.Doubt.ticket(), c.Doubt.Time+offset
 			}
-			saved.Changes = append(saved.Changes, savedChange{key, indexOf[limits], *c})
+			saved.Changes = append(saved.Changes, savedChange{&key, indexOf[limits], *c})
 		}
 	}
 	return json.NewEncoder(w).Encode(saved)
@@ -68,7 +68,11 @@ func (j *Journal) Save(w io.Writer) error {
 // Load reads what Save wrote, and returns the function that adds it to the journal.
 func (r *Remote) Load(from io.Reader, zone string, algorithm algorithms.Algorithm) (add func(), err error) {
 	var saved savedJournal
-	err = json.NewDecoder(from).Decode(&saved)
+	text, err := io.ReadAll(from)
+	if err != nil {
+		return nil, err
+	}
+	err = json.Unmarshal(text, &saved)
 	if saved.Version > journalVersion {
 		return nil, fmt.Errorf("it has format version %d, and this release reads %d", saved.Version, journalVersion)
 	}
@@ -79,13 +83,13 @@ func (r *Remote) Load(from io.Reader, zone string, algorithm algorithms.Algorith
 	for i, l := range saved.Limits {
 		rates, ratesErr := rate.ParseList(l.Rates)
 		periods, err := calendar.Of(l.Timezone)
-		if errors.Join(ratesErr, err, rate.CheckAlgorithm(algorithm, rates)) != nil || l.MaxEntries < 1 {
+		if errors.Join(ratesErr, err, rate.CheckAlgorithm(algorithm, rates)) != nil || l.Timezone == "" || l.MaxEntries < 1 {
 			return nil, errDamagedJournal
 		}
 		limits[i] = store.Limits{Zone: zone, Algorithm: algorithm, Calendar: periods, MaxEntries: l.MaxEntries, NoBans: l.NoBans}.WithRates(rates)
 	}
 	for _, c := range saved.Changes {
-		if c.Limits < 0 || c.Limits >= len(limits) || !c.isWhole() {
+		if c.Key == nil || c.Time == 0 || c.Limits < 0 || c.Limits >= len(limits) || !c.isWhole() {
 			return nil, errDamagedJournal
 		}
 	}
@@ -96,7 +100,7 @@ func (r *Remote) Load(from io.Reader, zone string, algorithm algorithms.Algorith
 			if c.limits, c.Time = limits[s.Limits], c.Time-offset; c.Doubt != nil {
 				c.Doubt.Time -= offset
 			}
-			r.keepDated(s.Key, &c)
+			r.keepDated(*s.Key, &c)
 		}
 	}, nil
 }
