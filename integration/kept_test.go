@@ -159,6 +159,8 @@ func TestResetWorksOnAFullRedis(t *testing.T) {
 	f.Load(site)
 	f.Expect("200 429", "/")
 	f.operate("z/ban", `"for": "1h"`)
+	// The grant stays, so the reset must rewrite the ban's page and cannot just delete it.
+	f.operate("z/grant", `"rates": ["1/1h"], "for": "1h"`)
 
 	redis.Do("config", "set", "maxmemory", 1)
 	f.Expect("503", "/", "from", "192.0.2.2")
