@@ -14,7 +14,7 @@ import (
 // outageSuite has a node admit many keys without its store, and times their way back, under load.
 func outageSuite(s *session) {
 	const keys = 100_000
-	binary, redis, postgres := s.buildCaddy(), testserver.StartRedis(s), testserver.StartPostgres(s)
+	binary, redis, postgres := s.buildCaddy(), testserver.StartRedis(s), testserver.StartPostgres(s, "-c", "fsync=on")
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 64}}
 	zones := 0
 	heading("Writing 100,000 keys back after an outage", "Store", "Seconds", "Live requests a second meanwhile", "Of those, decided without the store", "Dropped")

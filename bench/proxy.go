@@ -188,7 +188,7 @@ func selected(s *session, cases []*proxyCase) []*proxyCase {
 
 func proxySuite(s *session) {
 	redis, w := testserver.StartRedis(s), newWrk(s)
-	cases := selected(s, proxyCases(s, redis.Address, testserver.StartPostgres(s).URL))
+	cases := selected(s, proxyCases(s, redis.Address, testserver.StartPostgres(s, "-c", "fsync=on").URL))
 	// A process keeps its luck with memory for life, which more rounds would not cancel.
 	processes := make([][]*proxy, len(cases))
 	for range *replicas {

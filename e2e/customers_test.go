@@ -175,9 +175,7 @@ func TestOnlyScansNeedANewRight(t *testing.T) {
 	n.mustCLI("grant", "api", "b", "--unlimited", "--for", "1h")
 	n.mustCLI("reset", "api", "127.0.0.1")
 	contains(t, n.mustCLI("grants")+n.mustCLI("inspect", "api", "a"), "unlimited", "Banned by an operator")
-	if denied := redis.Do("acl", "log"); denied != "[]" {
-		t.Errorf("Redis denied %s", denied)
-	}
+	expectNoDenials(t, redis)
 	output, _ := n.cli("bans")
 	contains(t, output, "give the user +scan")
 	n.expectNoTrouble()

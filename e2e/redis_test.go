@@ -134,11 +134,17 @@ func TestTheDocumentedRightsAreEnough(t *testing.T) {
 				t.Error(out)
 			}
 			for _, node := range nodes {
-				if denied := node.Do("acl", "log"); denied != "[]" {
-					t.Errorf("Redis denied %s", denied)
-				}
+				expectNoDenials(t, node)
 			}
 		})
+	}
+}
+
+// expectNoDenials allows for CONFIG GET, whose right is optional and only brings a warning.
+func expectNoDenials(t *testing.T, redis *testserver.Redis) {
+	t.Helper()
+	if denied := redis.Do("acl", "log"); strings.Count(denied, " object ") != strings.Count(denied, " object config|get ") {
+		t.Errorf("Redis denied %s", denied)
 	}
 }
 

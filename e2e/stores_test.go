@@ -150,13 +150,16 @@ func TestThreeNodesAdmitExactlyTheLimit(t *testing.T) {
 	})
 }
 
-func TestAnIdleStoreEmptiesItself(t *testing.T) {
+func TestAnIdleStoreForgetsItsKeys(t *testing.T) {
 	forStores(t, "redis postgres", func(t *testing.T, s *server) {
 		n := startCaddy(t, zoneAt("log", "5/5s", s.block(patient))+zoneAt("counter", "5/5s", "algorithm counter", s.block(patient)))
 		n.expect("/log", []int{200})
 		n.expect("/counter", []int{200})
 		contains(t, s.dump(), "log:log:", "counter:counter:")
-		n.await("the store to empty", func() bool { return s.dump() == "" })
+		n.await("the keys to go", func() bool {
+			dump := s.dump()
+			return !strings.Contains(dump, "log:log:") && !strings.Contains(dump, "counter:counter:")
+		})
 	})
 }
 

@@ -22,7 +22,9 @@ func persisting(directory, name, rates string, options ...string) string {
 func filesIn(directory string) (names []string) {
 	entries, _ := os.ReadDir(directory)
 	for _, entry := range entries {
-		names = append(names, entry.Name())
+		if entry.Name() != ".lock" {
+			names = append(names, entry.Name())
+		}
 	}
 	return names
 }

@@ -68,11 +68,11 @@ func TestTheFallbackKnowsTheStoresLastRefusal(t *testing.T) {
 			o.begin()
 			expect(o.T, o.take(1), decision.Refused, 50_000)
 		}},
-		"nor does a ban that could not be stored": {Policy{Bans: []int64{hour}}, func(o *outage) {
+		"a ban that the store has yet to take holds": {Policy{Bans: []int64{hour}}, func(o *outage) {
 			o.server.Do("acl", "setuser", "default", "-set", "-setrange")
 			expect(o.T, o.take(1), decision.Refused, 55_000)
 			o.begin()
-			expect(o.T, o.take(1), decision.Refused, 50_000)
+			expect(o.T, o.take(1), decision.Refused, hour-5000)
 		}},
 		"a ban holds for any rates, unless the zone has no bans any more": {Policy{Bans: []int64{hour}}, func(o *outage) {
 			expect(o.T, o.take(1), decision.Refused, hour)

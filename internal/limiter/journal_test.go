@@ -295,6 +295,89 @@ func TestAnOutageGivesNoFreshQuota(t *testing.T) {
 	})
 }
 
+func TestTheFallbackHoldsNothingAgainstAKeyThatTheStoreWouldNot(t *testing.T) {
+	bans := Policy{OnError: backend.OnErrorLocal, Bans: []int64{hour}}
+	logins, lateCosts := bans, bans
+	logins.Count, lateCosts.LateCosts = CountStatus, true
+	failsOnce := func(f *fleet) {
+		f.send(f.a, 1).SettleMatch(1)
+		f.runs(f.a).Settle(0)
+		f.recovers(f.a)
+		f.HasUsed(1)
+		f.isBannedFor(0)
+	}
+	fails := func(f *fleet, times int) {
+		for range times {
+			f.send(f.a, 1).SettleMatch(1)
+		}
+	}
+	underEachFault(t, justDown, map[string]fleetStory{
+		"failures that were cleared": {logins, per(5, hour), func(f *fleet, down fleettest.Network) {
+			fails(f, 4)
+			f.send(f.a, 1).Forgive()
+			f.a.Over(down)
+			failsOnce(f)
+		}},
+		"or are yet to be": {logins, per(5, hour), func(f *fleet, down fleettest.Network) {
+			fails(f, 4)
+			success := f.send(f.a, 1)
+			f.a.Over(down)
+			f.runs(f.a).Settle(0)
+			success.Forgive()
+			failsOnce(f)
+		}},
+		"reservations that await their refund": {lateCosts, per(5000, hour), func(f *fleet, down fleettest.Network) {
+			time.Sleep(time.Minute)
+			streams := []ticket{f.send(f.a, 2000), f.send(f.a, 2000), f.send(f.a, 1000)}
+			f.a.Over(down)
+			f.passes(f.a, 0, 1)
+			settleAll(streams, 10)
+			f.send(f.a, 4900).Close()
+			f.recovers(f.a)
+			f.HasUsed(4930)
+			f.isBannedFor(0)
+		}},
+		"usage that was reset on another node": {bans, per(300, 24*hour), func(f *fleet, down fleettest.Network) {
+			f.send(f.a, 300)
+			if err := f.b.Reset(f.Key, f.Limits); err != nil {
+				f.Fatal(err)
+			}
+			f.a.Over(down)
+			f.passes(f.a, 0, 50)
+			if size := f.a.state.Journal().Stats().Size; size != 2 {
+				f.Errorf("the journal has %d changes", size)
+			}
+			f.recovers(f.a)
+			f.isBannedFor(0)
+		}},
+		"but true failures bring their ban": {logins, per(5, hour), func(f *fleet, down fleettest.Network) {
+			fails(f, 4)
+			f.a.Over(down)
+			fails(f, 1)
+			f.passes(f.a, 0, 1)
+			f.recovers(f.a)
+			if !f.Read().Banned() || f.a.lateBans.Load() != 1 {
+				f.Errorf("got %+v, and %d reports", f.Read(), f.a.lateBans.Load())
+			}
+		}},
+		"usage that a full journal had no room for": {Policy{OnError: backend.OnErrorLocal, MaxBytes: 1 << 20}, per(300, 24*hour), func(f *fleet, down fleettest.Network) {
+			f.send(f.a, 290)
+			f.a.Over(down)
+			for key := range 1500 {
+				f.a.ask(f.Context(), Request{Key: store.Key{2, byte(key), byte(key >> 8)}, Cost: 1})
+			}
+			f.passes(f.a, 10, 20)
+			f.recovers(f.a)
+			if err := f.b.Reset(f.Key, f.Limits); err != nil {
+				f.Fatal(err)
+			}
+			f.a.Over(down)
+			f.passes(f.a, 5, 5)
+			f.recovers(f.a)
+		}},
+	})
+}
+
 func TestBacklogsThatComeAndGoGiveNoFreshQuota(t *testing.T) {
 	backlog := map[string]fleettest.Network{"backlog": {Unsent: shared.Unsent{Cause: shared.ErrBusy}}}
 	underEachFault(t, backlog, map[string]fleetStory{"": {Policy{OnError: backend.OnErrorAllow}, per(10, hour), func(f *fleet, fault fleettest.Network) {

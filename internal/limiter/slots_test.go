@@ -197,7 +197,8 @@ func TestSlotsAcrossNodes(t *testing.T) {
 			first.End()
 			second.End()
 			w.HasSlots(0)
-			w.HasUsed(0)
+			time.Sleep(inflight.RetryAfter)
+			w.HasUsed(3 + 1)
 		}},
 		"a slot whose request ends in an outage is freed right after it": {Policy{}, slots(1), func(w *waitingRoom) {
 			ending := w.runs(w.a)
@@ -210,10 +211,11 @@ func TestSlotsAcrossNodes(t *testing.T) {
 			w.HasSlots(0)
 		}},
 		"a key that always fails is soon left alone": {Policy{}, slots(1), func(w *waitingRoom) {
+			ending := w.runs(w.a)
 			w.a.Over(fleettest.Network{Unsent: fleettest.ErrLost})
-			expect(w.T, w.send(w.a, 1), decision.Unavailable, 0)
+			ending.End()
 			time.Sleep(time.Hour)
-			w.HasCalled(w.a.Link, 1+3)
+			w.HasCalled(w.a.Link, 2+16)
 		}},
 		"a slot whose answer was lost is freed": {Policy{}, slots(1), func(w *waitingRoom) {
 			w.a.OverEach(func(op *store.Op) (p fleettest.Network) {
@@ -223,6 +225,7 @@ func TestSlotsAcrossNodes(t *testing.T) {
 				return p
 			})
 			expect(w.T, w.send(w.a, 1), decision.Unavailable, 0)
+			time.Sleep(inflight.RetryAfter)
 			w.HasSlots(0)
 		}},
 	})

@@ -30,13 +30,8 @@ func PostgresURL(role, address string) string {
 	return "postgres://" + role + "@" + address + "/postgres?sslmode=disable"
 }
 
-// StartPostgres starts a server that trusts every local role.
-func StartPostgres(t T) *Postgres {
-	t.Helper()
-	return startPostgres(t)
-}
-
-func startPostgres(t T, flags ...string) *Postgres {
+// StartPostgres starts a server that trusts every local role. Any flags go to it.
+func StartPostgres(t T, flags ...string) *Postgres {
 	t.Helper()
 	initdb, err := filepath.EvalSymlinks(Program(t, "POSTGRES_INITDB", "/usr/lib/postgresql/*/bin/initdb", "initdb"))
 	if err != nil {

@@ -50,7 +50,7 @@ func SharedCluster(t T) (masters []*Redis) {
 // SharedPostgres returns the package's server, on the terms of SharedRedis.
 func SharedPostgres(t T) *Postgres {
 	t.Helper()
-	p := *shared.postgres.get(t, func(t T) *Postgres { return startPostgres(t, "-c", "max_connections=300") })
+	p := *shared.postgres.get(t, func(t T) *Postgres { return StartPostgres(t, "-c", "max_connections=300") })
 	p.Process = p.lendTo(t)
 	return &p
 }

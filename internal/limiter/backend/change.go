@@ -109,6 +109,8 @@ func (c *change) absorb(later *change) bool {
 	switch {
 	case c.sending || !c.limits.Equal(later.limits):
 		return false
+	case c.MayBan && later.MayBan:
+		return true
 	case c.Kind == store.Forgive && later.Kind == store.Forgive && later.Doubt == nil:
 		return c.Doubt == nil
 	case !c.isUsage() || !later.isUsage():

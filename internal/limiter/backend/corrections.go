@@ -14,6 +14,10 @@ import (
 // Correct implements Backend.
 func (r *Remote) Correct(op *store.Op, result *store.Result) error {
 	err := r.Do(op, result)
+	if op.Kind == store.Forgive {
+		r.lastReadings.keys.Delete(op.Key)
+		_ = r.Fallback.Do(&store.Op{Kind: store.Forgive, Key: op.Key, Limits: op.Limits, Cost: 1, Tracking: new(store.Tracking)}, new(store.Result))
+	}
 	if err == nil && !result.Untracked {
 		return nil
 	}
@@ -35,9 +39,20 @@ func (r *Remote) Correct(op *store.Op, result *store.Result) error {
 	case c.Amount > 0 && r.OnError == OnErrorLocal:
 		r.resume(op.Key, op.Limits, err)
 		_ = r.Fallback.Do(&store.Op{Kind: store.Settle, Key: op.Key, Limits: op.Limits, Cost: 1, Amount: c.Amount}, new(store.Result))
+	case c.Amount < 0:
+		r.refundLocally(op.Key, op.Limits, -c.Amount, err)
 	}
 	r.keep(op.Key, c)
 	return err
+}
+
+// refundLocally takes a refund that the store has missed off the usage that the fallback goes on from.
+func (r *Remote) refundLocally(key store.Key, limits *store.Limits, amount int64, cause error) {
+	// The readings of a zone that refunds most charges leave the pending ones out.
+	if r.OnError == OnErrorLocal && !r.RefundsMost && limits.HasLongWindow() {
+		r.resume(key, limits, cause)
+		r.Fallback.Table.LowerUsage(key, limits, amount)
+	}
 }
 
 // doubtOf returns nil if the operation has certainly not run.
@@ -84,6 +99,7 @@ func (r *Remote) WithdrawSlot(c *Call) decision.Decision {
 func (r *Remote) ReturnLease(renewal *store.Op, held int64, err error) bool {
 	d := r.doubtOf(renewal, err)
 	if d != nil {
+		r.refundLocally(renewal.Key, renewal.Limits, held, err)
 		r.keep(renewal.Key, &change{Kind: store.Settle, limits: renewal.Limits, Amount: -held, Receipt: renewal.Receipt, Doubt: d})
 	}
 	return d != nil
@@ -92,6 +108,23 @@ func (r *Remote) ReturnLease(renewal *store.Op, held int64, err error) bool {
 // MayBanLater has the key banned once the store is back, if its settled usage is at the limit then.
 func (r *Remote) MayBanLater(key store.Key, limits *store.Limits, address netip.Prefix) {
 	r.keep(key, &change{Kind: store.Settle, limits: limits, MayBan: true, Ban: &banTerms{Address: address}})
+}
+
+// LeaveBanToStore reports whether the fallback has refused a call by long windows alone, and
+// then has the store decide on a ban. Their usage may have been reset or refunded on another node.
+func (c *Call) LeaveBanToStore(address netip.Prefix) bool {
+	fallback, isLocal := c.RanOn.(*Local)
+	if !isLocal || fallback.behind == nil {
+		return false
+	}
+	pending := c.Pending()
+	for i, w := range c.Op.Limits.Windows {
+		if !store.IsLong(w.Size) && pending.OverLimit(&c.Op, &c.Result, i) {
+			return false
+		}
+	}
+	fallback.behind.MayBanLater(c.Op.Key, c.Op.Limits, address)
+	return true
 }
 
 // correctedLocally has the store follow a ban that the fallback has begun, or its forgiving.

@@ -46,13 +46,23 @@ func (r *Remote) resume(key store.Key, limits *store.Limits, cause error) {
 	defer r.Journal.wake()
 	k := r.Journal.lock(key)
 	defer k.unlock()
-	k.add(&change{Kind: store.Settle, Local: true, backlog: errors.Is(cause, shared.ErrBusy), limits: limits, Time: r.clock()}, r.Fallback.MaxBytes)
-	if readings, at := r.lastReadings.take(key, limits); readings != nil {
+	isFirst := !k.hasLocal()
+	kept := k.add(&change{Kind: store.Settle, Local: true, backlog: errors.Is(cause, shared.ErrBusy), limits: limits, Time: r.clock()}, r.Fallback.MaxBytes)
+	switch readings, at := r.lastReadings.take(key, limits); {
+	case readings != nil:
 		for i := range readings {
 			readings[i].Current = min(readings[i].Current+k.unwrittenUsage(), algorithms.MaxUsage)
 		}
 		r.Fallback.SetUsage(key, limits, readings, at)
+	case isFirst && kept && r.lastReadings.hasAnswered.Load():
+		// Any usage is left from an earlier outage, in which the journal was full or the node crashed.
+		r.forgetLocally(key, limits)
 	}
+}
+
+// forgetLocally empties the fallback's long windows.
+func (r *Remote) forgetLocally(key store.Key, limits *store.Limits) {
+	r.Fallback.SetUsage(key, limits, make([]algorithms.Reading, len(limits.Windows)), r.clock())
 }
 
 // takeLocally runs a take on this node's own count, unless the store's last refusal still holds.

@@ -80,12 +80,12 @@ func (k *keyChanges) remove(drop func(*change) bool) {
 
 // add reports false if there is no room under maxBytes.
 func (k *keyChanges) add(c *change, maxBytes int64) bool {
-	// A key's plans may take turns, so usage looks past other usage.
+	// A key's plans may take turns, so usage looks past other usage. A possible ban has no place in the order.
 	for i := len(k.list) - 1; i >= max(0, len(k.list)-mostPlans); i-- {
 		if k.list[i].absorb(c) {
 			return true
 		}
-		if !k.list[i].isUsage() || !c.isUsage() {
+		if !c.MayBan && !k.list[i].MayBan && (!k.list[i].isUsage() || !c.isUsage()) {
 			break
 		}
 	}
@@ -98,6 +98,11 @@ func (k *keyChanges) add(c *change, maxBytes int64) bool {
 	}
 	k.set(changeList{append(k.list, c), k.bytes + c.bytes()})
 	return true
+}
+
+// hasLocal reports whether the fallback's usage of the key is still to be written.
+func (k *keyChanges) hasLocal() bool {
+	return slices.ContainsFunc(k.list, func(c *change) bool { return c.Local })
 }
 
 // unwrittenUsage returns what the key has used that its store does not know of.

@@ -26,6 +26,7 @@ type lastReadings struct {
 
 	// failingSince is 0 while the store answers. No reading ages meanwhile, since no node can change a key.
 	failingSince atomic.Int64
+	hasAnswered  atomic.Bool // the store, since the node started
 }
 
 // reading has its times on the node's clock.
@@ -51,8 +52,9 @@ func (l *lastReadings) noteAnswer(err error) {
 	switch failing := l.failingSince.Load() != 0; {
 	case err != nil && !failing:
 		l.failingSince.Store(l.clock())
-	case err == nil && failing:
+	case err == nil && (failing || !l.hasAnswered.Load()):
 		l.failingSince.Store(0)
+		l.hasAnswered.Store(true)
 	}
 }
 

@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/inflight"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -188,8 +187,8 @@ func (r *Remote) writeChange(key store.Key, kept *change) (gone bool) {
 	case err != nil || !c.Local:
 	case c.Ban != nil:
 		_ = r.Fallback.Reset(key, c.limits)
-	case !slices.ContainsFunc(k.list, func(other *change) bool { return other.Local }):
-		r.Fallback.SetUsage(key, c.limits, make([]algorithms.Reading, len(c.limits.Windows)), c.Time)
+	case !k.hasLocal():
+		r.forgetLocally(key, c.limits)
 	}
 	return true
 }

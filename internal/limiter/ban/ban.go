@@ -26,7 +26,7 @@ func (ds Durations) Start(refused *backend.Call, d decision.Decision, address ne
 		return d
 	}
 	take, result := &refused.Op, &refused.Result
-	if refused.RanOn.InDoubt(take.Key) {
+	if refused.RanOn.InDoubt(take.Key) || refused.LeaveBanToStore(address) {
 		return d
 	}
 	ends, roomAt := make([]int64, len(ds)), settledRoomAt(refused)

@@ -31,6 +31,24 @@ func (l *Ledger) SetUsage(limits *store.Limits, readings []algorithms.Reading, a
 	}
 }
 
+// LowerUsage takes an amount off the limits' long windows, from the oldest usage, which SetUsage has put there.
+func (l *Ledger) LowerUsage(limits *store.Limits, amount, clock int64) {
+	for _, limit := range limits.Windows {
+		switch w := l.find(limit.Size); {
+		case w == nil || !store.IsLong(limit.Size):
+		case l.algorithm == algorithms.Counter:
+			w.refundCounter(w.newest, amount)
+		default:
+			w.dropExpired(max(clock, l.changed))
+			for left := amount; left > 0 && w.entries() > 0; {
+				part := min(left, w.sumFrom(0)-w.sumFrom(1))
+				w.refundLog(w.timeOf(0), part)
+				left -= part
+			}
+		}
+	}
+}
+
 func (l *Ledger) replace(with window, now int64) {
 	w := l.find(with.size)
 	if w == nil && l.neededUntil(&with) > now {

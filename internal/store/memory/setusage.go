@@ -43,3 +43,18 @@ func (t *Table) setUsage(key store.Key, limits *store.Limits, readings []algorit
 	t.touch(s, r, r.limitedUntil(limits, now))
 	return grew
 }
+
+// LowerUsage gives back part of what SetUsage has set, for which there is no receipt.
+func (t *Table) LowerUsage(key store.Key, limits *store.Limits, amount int64) {
+	hash := t.hash(key)
+	s := &t.shards[hash%shardCount]
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if link := s.find(hash, key); link != nil {
+		r, now := *link, t.now(s)
+		before := r.bytes()
+		r.ledger.LowerUsage(limits, amount, now)
+		t.grown(r, before)
+		t.touch(s, r, r.limitedUntil(limits, now))
+	}
+}
