@@ -2,6 +2,7 @@ package slidingratelimit
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 
@@ -26,17 +27,17 @@ import (
 // app is one config's zones. It takes no config of its own: the first handler
 // loads it, and it gives them a common registry and a Start.
 type app struct {
-	out         telemetry.Output
-	zones       map[string]*httplimit.Group
-	definitions map[string]*definition
-	links       map[linkID]*shared.Store
-	longWindows map[*shared.Store]bool // whether any of the store's zones has one
-	files       map[string]*zoneFiles  // by zone
-	survey      routeinfo.Survey
-	zoneNames   []string        // of all zones, once a usage handler has needed them
-	derived     map[string]bool // the names derived from JSON, each with its matchers
-	started     bool
-	releases    []func()
+	out               telemetry.Output
+	zones             map[string]*httplimit.Group
+	definitions       map[string]*definition
+	links             map[linkID]*shared.Store
+	longWindows       map[*shared.Store]bool // whether any of the store's zones has one
+	files             map[string]*zoneFiles  // by zone
+	survey            routeinfo.Survey
+	zoneNames         []string        // of all zones, once a usage handler has needed them
+	derived           map[string]bool // the names derived from JSON, each with its matchers
+	started, rejected bool
+	releases          []func()
 }
 
 // CaddyModule returns the Caddy module information.
@@ -175,6 +176,9 @@ func emitter(ctx caddy.Context, events *caddyevents.App) func(string, map[string
 
 // Start runs only for a config that is to serve, never for caddy validate.
 func (a *app) Start() error {
+	if err := a.checkOrder((*routeinfo.Place).Findings); err != nil {
+		return err
+	}
 	for _, name := range a.Names() {
 		z, file := a.zones[name], zap.Skip()
 		if a.files[name].expectsCounts() {
@@ -189,6 +193,22 @@ func (a *app) Start() error {
 	for link, hasLongWindow := range a.longWindows {
 		if link.Check(); hasLongWindow {
 			link.CheckDisk()
+		}
+	}
+	return nil
+}
+
+// CheckRoutes implements routeinfo.Checker. What it cannot yet know is left to Start.
+func (a *app) CheckRoutes(ctx caddy.Context) error {
+	found := a.survey.FindingsSoFar(ctx)
+	return a.checkOrder(func(p *routeinfo.Place) *routeinfo.Findings { return found[p] })
+}
+
+func (a *app) checkOrder(findings func(*routeinfo.Place) *routeinfo.Findings) error {
+	for _, name := range a.Names() {
+		if err := a.zones[name].CheckOrder(findings); err != nil {
+			a.rejected = true
+			return fmt.Errorf("zone %s: %w", name, err)
 		}
 	}
 	return nil
@@ -225,7 +245,7 @@ func (*app) Stop() error { return nil }
 // Cleanup lets go of what outlives this config if the next one uses it too.
 func (a *app) Cleanup() error {
 	// This is the only call that caddy validate makes once the routes are whole.
-	if !a.started && a.releases != nil && a.survey.IsComplete() {
+	if !a.started && !a.rejected && a.releases != nil && a.survey.IsComplete() {
 		a.warnOfTraps()
 	}
 	for _, release := range slices.Backward(a.releases) {
@@ -282,4 +302,5 @@ var (
 	_ caddy.App           = (*app)(nil)
 	_ caddy.CleanerUpper  = (*app)(nil)
 	_ caddyevents.Handler = (*app)(nil)
+	_ routeinfo.Checker   = (*app)(nil)
 )

@@ -2,6 +2,7 @@ package slidingratelimit
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,6 +16,7 @@ import (
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/setting"
 )
 
@@ -32,6 +34,7 @@ import (
 //
 //		key            <template> | global
 //		ignore_case
+//		ignore_accents
 //		max_body       <size>
 //		on_missing_key ip | skip | reject | shared
 //		ipv4_prefix    <bits>
@@ -105,6 +108,7 @@ func (h *Handler) grammar(p *setting.Parser) setting.Grammar {
 		"max_entries":    setting.Number(&h.MaxEntries),
 		"key":            readKey(&h.Key),
 		"ignore_case":    setting.Flag(&h.IgnoreCase),
+		"ignore_accents": setting.Flag(&h.IgnoreAccents),
 		"max_body":       setting.Size(&h.MaxBody, leastMaxBody, "1MiB"),
 		"on_missing_key": setting.Word(&h.OnMissingKey),
 		"ipv4_prefix":    setting.Number(&h.IPv4Prefix),
@@ -198,7 +202,15 @@ func parseDirective(helper httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, e
 	if err != nil {
 		return nil, p.Locate(err)
 	}
-	return helper.NewRoute(matcher, h), nil
+	routes := helper.NewRoute(matcher, h)
+	if paths := matcher["path"]; paths != nil {
+		// Widening the first route would change how Caddy sorts it, and widen the neighbours that
+		// Caddy merges it with. The path * sorts the second after all limiters with a path of their own.
+		second := maps.Clone(matcher)
+		second["path"], second[routeinfo.OriginalPathName] = json.RawMessage(`["*"]`), paths
+		routes = append(routes, helper.NewRoute(second, h)...)
+	}
+	return routes, nil
 }
 
 // parseGlobalOption reads the default stores:

@@ -78,6 +78,10 @@ type Handler struct {
 	// white space around them. It is for backends that do the same.
 	IgnoreCase bool `json:"ignore_case,omitempty"`
 
+	// Does what `ignore_case` does, and also drops accents and invisible characters, as
+	// the usual collations of MySQL and MariaDB do.
+	IgnoreAccents bool `json:"ignore_accents,omitempty"`
+
 	// The most bytes of a body that are read for a field, from 1 KiB to 64 MiB. A larger
 	// body gets 413. Default: 1 MiB.
 	MaxBody *int64 `json:"max_body,omitempty"`
@@ -134,7 +138,8 @@ type Handler struct {
 	Reserve *bool `json:"reserve,omitempty"`
 
 	// With `count_status`, the statuses that clear a key's counted failures. One digit is
-	// a class. GET, HEAD and OPTIONS clear nothing, and nor does a request without its key.
+	// a class. A key is cleared at most once in its longest window. GET, HEAD and OPTIONS
+	// clear nothing, and nor does a request without its key.
 	ResetOn []int `json:"reset_on,omitempty"`
 
 	// How long a key stays refused once it goes over, at the least. When counting
@@ -158,7 +163,8 @@ type Handler struct {
 
 	// The response fields to send: any of `draft-12`, `draft-10`, `draft-6` and
 	// `x-ratelimit`, or `off`. Retry-After is always sent.
-	// Default: `draft-10` and `draft-6`.
+	// A response that a shared cache may keep gets none. Default: `draft-10` and `draft-6`,
+	// or `off` for a zone that counts by status and whose key reads the body.
 	Headers []string `json:"headers,omitempty"`
 
 	// How to refuse: with a `json` body, an RFC 9457 `problem`, an `html` page, the error of

@@ -49,6 +49,7 @@ func (d *definition) terms() []term {
 		shown("max_entries", d.MaxEntries),
 		shown("key", d.Key),
 		shown("ignore_case", d.Key.IgnoreCase),
+		shown("ignore_accents", d.Key.IgnoreAccents),
 		shown("on_missing_key", d.Key.OnMissing),
 		shown("ipv4_prefix", d.Key.IPv4Prefix),
 		shown("ipv6_prefix", d.Key.IPv6Prefix),

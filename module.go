@@ -14,6 +14,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/admin"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/cli"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 )
 
 func init() {
@@ -21,6 +22,8 @@ func init() {
 	caddy.RegisterModule(new(UsageHandler))
 	caddy.RegisterModule(new(app))
 	caddy.RegisterModule(adminAPI{})
+	caddy.RegisterModule(routeinfo.MatchOriginalPath{})
+	caddy.RegisterModule(routeinfo.CheckHandler{})
 
 	httpcaddyfile.RegisterDirective(moduleName, parseDirective)
 	httpcaddyfile.RegisterGlobalOption(moduleName, parseGlobalOption)
@@ -71,6 +74,9 @@ func (h *Handler) Provision(ctx caddy.Context) (err error) {
 		return err
 	}
 	h.handler = group.NewHandler(options, a.survey.Locate(ctx, h))
+	if group.ReadsHeaders() {
+		routeinfo.CheckLater(ctx)
+	}
 	return nil
 }
 

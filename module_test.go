@@ -223,15 +223,15 @@ func TestKeys(t *testing.T) {
 		"a missing key counts by address, apart from all values": {byHeader("ip"), []step{
 			send("200 200 429", "/", "from", a), send("200 200 429", "/", "from", b), send("200", "/", "X-Api-Key", a),
 		}},
-		"or is skipped, unless it is ambiguous": {byHeader("skip"), []step{send("200*5", "/"), send("200 200 429", "/", twice("x")...)}},
+		"or is skipped, unless it is ambiguous": {byHeader("skip"), []step{send("200*5", "/"), send("400", "/", twice("x")...)}},
 		"or is rejected":                        {byHeader("reject"), []step{send("400", "/"), send("400", "/", twice("x")...), send("200", "/", twice("k")...)}},
 		"or is shared":                          {byHeader("shared"), []step{send("200 200", "/", "from", a), send("429", "/", "from", b)}},
 		"repeating a header mints no key": {byHeader("ip"), []step{
-			send("200", "/", twice("1")...), send("200", "/", twice("2")...), send("429", "/", twice("3")...),
+			send("400", "/", twice("1")...),
 			send("200", "/", twice("k")...), send("200 429", "/", "X-Api-Key", "k"),
 		}},
 		"nor does a query parameter": {"key {query.user.id}\non_missing_key skip", []step{
-			send("200", "/?user.id=k&user.id=1"), send("200", "/?user.id=2&x=1;user.id=k"), send("429", "/?user.id=k&user.id=3"), send("200", "/?user.id=k"),
+			send("400", "/?user.id=k&user.id=1"), send("400", "/?user.id=2&x=1;user.id=k"), send("200 200 429", "/?user.id=k%"), send("200", "/?user.id=k"),
 		}},
 		"nor a cookie in another case": {"key {cookie.sid}", []step{
 			send("200", "/", "Cookie", "SID=1; sid=k"), send("200", "/", "Cookie", "SID=2", "Cookie", "sid=k"), send("429", "/", "Cookie", "SID=3; sid=k"),

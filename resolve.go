@@ -66,6 +66,10 @@ func (h *Handler) resolve() (*definition, httplimit.Options, error) {
 	h.resolveStores(&c, d)
 	h.resolveLease(&c, &d.Rules)
 	options := h.resolveOptions(&c)
+	// Such a zone's quota would tell a stranger how often an account's logins have failed.
+	if c.Err == nil && h.Headers == nil && d.Count == limiter.CountStatus && key.BodyFields(d.Key.Placeholders()...) != nil {
+		options.Styles = 0
+	}
 	h.resolveBody(&c, &d.Rules, &options)
 	return d, options, c.Err
 }
@@ -158,15 +162,16 @@ func (h *Handler) resolveKey(c *setting.Checker, r *zone.Rules) {
 	onMissing, err := key.ParseMissing(cmp.Or(h.OnMissingKey, string(key.MissingIP)))
 	c.Check("on_missing_key", err)
 	r.Key, err = key.Parse(cmp.Or(h.Key, key.Default), key.Options{
-		IPv4Prefix: int(c.Number("ipv4_prefix", h.IPv4Prefix, key.DefaultIPv4Prefix, 0, 32)),
-		IPv6Prefix: int(c.Number("ipv6_prefix", h.IPv6Prefix, key.DefaultIPv6Prefix, 0, 128)),
-		OnMissing:  onMissing,
-		IgnoreCase: h.IgnoreCase,
-		Show:       h.ShowKeys,
+		IPv4Prefix:    int(c.Number("ipv4_prefix", h.IPv4Prefix, key.DefaultIPv4Prefix, 0, 32)),
+		IPv6Prefix:    int(c.Number("ipv6_prefix", h.IPv6Prefix, key.DefaultIPv6Prefix, 0, 128)),
+		OnMissing:     onMissing,
+		IgnoreCase:    h.IgnoreCase && !h.IgnoreAccents,
+		IgnoreAccents: h.IgnoreAccents,
+		Show:          h.ShowKeys,
 	})
 	c.Check("key", err)
-	if err == nil && h.IgnoreCase && !r.Key.HasText() {
-		c.Failf("ignore_case", "it has no effect on the key %s; use a key such as {body.username}, or remove it", r.Key)
+	if err == nil && (h.IgnoreCase || h.IgnoreAccents) && !r.Key.HasText() {
+		c.Failf(map[bool]string{true: "ignore_case", false: "ignore_accents"}[h.IgnoreCase], "it has no effect on the key %s; use a key such as {body.username}, or remove it", r.Key)
 	}
 
 	for _, entry := range h.Exempt {

@@ -103,6 +103,7 @@ func (n *node) caddyfile(directives string) string {
 	metrics
 	servers {
 		trusted_proxies static 127.0.0.1/32
+		trusted_proxies_strict
 		protocols h1 h2c
 	}
 }

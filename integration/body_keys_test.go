@@ -51,7 +51,7 @@ func TestBodiesThatGiveNoKey(t *testing.T) {
 	for _, onMissing := range []string{"ip", "skip", "shared", "reject"} {
 		f.Load(zoneOf("login", "99/10m", byAccount, "max_body 1KiB", "on_missing_key "+onMissing) + b.proxy)
 		f.posts("400", "/", "username=ada&username=x1").
-			Says(`{"error":"invalid_body","message":"The request's body is malformed or compressed, or gives username in more than one way"}`)
+			Says(`{"error":"invalid_body","message":"The request's body is malformed or compressed, or gives username in a list or in more than one way"}`)
 		f.posts("400", "/", `{"username":"x2","Username":"ada"}`)
 		f.posts("400", "/?username=ada", "username=x3")
 		f.posts("400", "/", "username=ada", "Content-Encoding", "gzip")

@@ -186,14 +186,14 @@ func TestASuccessClearsFailures(t *testing.T) {
 	everyStore(t, bothAlgorithms(map[string]func(*fixture, string){
 		"four failures, a success and one more": func(f *fixture, algorithm string) {
 			for _, reserve := range []string{"reserve on", "reserve off"} {
-				f.Load(site(algorithm, reserve) + f.Backend(obedient))
+				f.Load(site(algorithm, reserve, "headers draft-6") + f.Backend(obedient))
 				f.posts("401*4", fails, ada)
 				f.posts("200", "/", ada).Has("RateLimit-Remaining", "5")
 				f.posts("401", fails, ada)
 				standing(f, "1 false")
 				f.posts("403", "/?status=403", ada)
 				standing(f, "1 false")
-				f.posts("302", "/?status=302", ada)
+				f.admin("login/reset", `{"key": "ada"}`)
 			}
 		},
 		"what needs no password, or has no key, clears nothing": func(f *fixture, algorithm string) {

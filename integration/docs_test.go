@@ -175,10 +175,8 @@ var recipes = map[string]func(f *fixture){
 	"Guard a login": func(f *fixture) {
 		const fails = "/login?status=401"
 		f.posts("200*30", "/login", "username=ada")
-		f.posts("401*4", fails, "username=ada")
-		f.posts("200", "/login", "username=ada")
-		for i, name := range []string{"ada", "Ada", "+ada", "ADA", "%61da"} {
-			f.posts("401", fails, "username="+name, "from", fmt.Sprint("203.0.113.", i))
+		for i, name := range []string{"ada", "Ada", "+ada", "%C3%A1da", "%61da"} {
+			f.posts("401", fails, "username="+name, "from", fmt.Sprint("203.0.113.", i)).Has("RateLimit", `"login";r=19;t=600`)
 		}
 		f.Expect("200", "/login?username=ada")
 		f.posts("429", "/login", "username=ada").Has("Retry-After", "600")
@@ -197,8 +195,54 @@ var recipes = map[string]func(f *fixture){
 		}
 		f.Expect("200", "/", "from", "192.0.2.2")
 	},
+	"WordPress": func(f *fixture) {
+		f.posts("302*30", "/wp-login.php?status=302", "log=ada")
+		f.posts("302", "/wp-login.php?action=lostpassword&status=302", "user_login=ada")
+		f.posts("302", "/wp-login.php?action=postpass&status=302", "post_password=x")
+		f.posts("200*20 429", "/blog/wp-login.php/x", "log=ada").Has("Retry-After", "900")
+		f.posts("429", "/xmlrpc.php", "<methodCall/>").Has("Retry-After", "900")
+		f.Expect("200", "/")
+		f.posts("200*20 429", "/xmlrpc.php", "<methodCall/>", "from", "192.0.2.2").Has("Retry-After", "600")
+		f.posts("302", "/wp-login.php?status=302", "log=ada", "from", "192.0.2.2")
+	},
+	"Gitea or Forgejo": func(f *fixture) {
+		f.posts("303*30", "/user/login?status=303", "user_name=ada")
+		f.posts("200*20 429", "/user/login", "user_name=ada").Has("Retry-After", "900")
+		f.Expect("401*30", "/ada/repo.git/info/refs?status=401")
+		f.Expect("401*30", "/v2/?status=401", "Authorization", "Bearer anonymous")
+		f.Expect("404*30", "HEAD /v2/ada/image/blobs/sha256:0?status=404", login("ada", "right")...)
+		f.Expect("401*20 429", "/v2/token?status=401", "Authorization", "basic YWRhOng=").Has("Retry-After", "900")
+	},
+	"Django": func(f *fixture) {
+		f.posts("200*4", "/admin/login/", "username=ada")
+		f.posts("302", "/accounts/login/?status=302", "username=ada")
+		f.posts("200*4", "/accounts/login/", "username=ADA")
+		f.posts("302", "/accounts/login/?status=302", "username=ada") // as anyone who is signed in can
+		f.posts("200 429", "/accounts/login/", "username=ada")
+		f.posts("200*5", "/accounts/login/", "username=bob")
+	},
+	"An MCP server": func(f *fixture) {
+		const call = `{"method": "tools/call", "params": {"name": "search"}}`
+		defer f.app.hold(5, "/mcp?hold")()
+		f.posts("200*9", "/mcp", `{"method": "initialize", "params": {"clientInfo": {"name": "x"}}}`)
+		f.posts("200*30 429", "/mcp", call)
+		f.posts("400", "/mcp", "["+call+"]")
+		f.posts("200", "/mcp", strings.Replace(call, "search", "fetch", 1))
+	},
+	"A ban on every site": func(f *fixture) {
+		f.Expect("403*30", "http://shop.example.com/?status=403").Has("RateLimit", "")
+		f.posts("401*20 429", "/login?status=401", "username=ada")
+		f.Expect("429", "/")
+		f.Expect("429", "http://shop.example.com/").Has("Retry-After", "900")
+		f.Expect("200", "http://shop.example.com/", "from", "192.0.2.2")
+	},
 	"Ban scanners": func(f *fixture) {
 		f.Expect("200*50", "/")
+		f.Expect("404*30", "HEAD /v2/image/blobs/sha256:0?status=404")
+		f.Expect("404*30", "/favicon.ico?status=404")
+		f.Expect("404*30", "/icon?status=404", "Sec-Fetch-Site", "same-origin")
+		f.Expect("404*30", "/a?status=404", "Sec-Fetch-Site", "cross-site")
+		f.Expect("404*30", "/b?status=404", "Accept", "image/avif,image/webp,*/*")
 		f.Expect("404*20 429", "/wp-admin?status=404").Has("Retry-After", "3600")
 		f.Expect("200", "/", "from", "192.0.2.2")
 	},
@@ -294,6 +338,20 @@ var recipes = map[string]func(f *fixture){
 	},
 }
 
+var wholeSite = regexp.MustCompile(`(?ms)^([\w.]+) \{$(.*?)^\}`)
+
+func TestTheReadmesLoginLimitsAnyBackend(t *testing.T) {
+	_, section, _ := strings.Cut(readFile(t, "../README.md"), "**A login.**")
+	f := newFixture(t)
+	f.Load(f.deploy("index.php") + "try_files {path} /index.php\n" + fence.FindStringSubmatch(section)[2])
+	f.warns()
+	for _, path := range []string{"/login", "/login/", "/LOGIN", "//login", "/index.php/login", "/accounts/login/", "/login.json"} {
+		f.admin("login/reset", `{"key": "192.0.2.1"}`)
+		f.posts("200*20 429", path, "username=ada")
+		f.Expect("200", path)
+	}
+}
+
 func TestEveryRecipeWorks(t *testing.T) {
 	sections := strings.Split(readFile(t, "../docs/recipes.md"), "\n## ")[1:]
 	equal(t, "recipes", len(sections), len(recipes))
@@ -323,7 +381,17 @@ func TestEveryRecipeWorks(t *testing.T) {
 			if strings.Contains(directives, "localhost:6379") {
 				directives = strings.ReplaceAll(directives, "localhost:6379", testserver.StartRedis(t).KeepingKeys()+" {\ntimeout 20s\n}")
 			}
-			f.Load(strings.NewReplacer("reverse_proxy localhost:9000", f.app.proxy, "localhost:9001", strings.TrimPrefix(auth, "reverse_proxy ")).Replace(directives))
+			directives = strings.NewReplacer(
+				"reverse_proxy localhost:9000", f.app.proxy, "php_fastcgi localhost:9000", f.app.proxy, "localhost:9001", strings.TrimPrefix(auth, "reverse_proxy "),
+			).Replace(directives)
+			if strings.HasPrefix(directives, "(") {
+				f.LoadSites(wholeSite.ReplaceAllStringFunc(directives, func(site string) string {
+					parts := wholeSite.FindStringSubmatch(site)
+					return f.Site(parts[1], parts[2])
+				}))
+			} else {
+				f.Load(directives)
+			}
 			f.warns()
 			recipes[title](f)
 		})

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"github.com/caddyserver/caddy/v2"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testcaddy"
 )
 
 // deploy writes empty files, and returns the directive that makes them the site's.
@@ -40,16 +42,9 @@ func TestALimiterThatNeverRunsIsWarnedOf(t *testing.T) {
 		directives, target string
 		warning            []string
 	}{
-		"try_files":                {on("/login") + frontController, "/login", []string{"/login " + rewritten + " /index.php", "route { }"}},
-		"strip_prefix":             {on("/api/*") + "uri strip_prefix /api", "/api/x", []string{"/api/* " + rewritten + " /*"}},
-		"rewrite":                  {on("/old") + "rewrite /old /new", "/old", []string{rewritten + " /new"}},
-		"a named matcher":          {"@l {\nmethod POST\npath /login\n}\n" + on("@l") + frontController, "POST /login", []string{rewritten}},
 		"an expression for a path": {"@l path_regexp ^/api/v\\d\n" + on("@l") + "uri strip_prefix /api", "/api/v1", []string{rewritten}},
 		"a choice of paths":        {"@l path_regexp ^/(login|join)$\n" + on("@l") + frontController, "/join", []string{rewritten}},
-		"a route's matcher":        {blockOf("route /login", on("")) + frontController, "/login", []string{rewritten}},
-		"handle_path":              {blockOf("handle_path /api/*", on("/api/*")), "/api/x", []string{rewritten}},
-		"php_fastcgi in a route":   {blockOf("route", frontController, on("/login")), "/login", []string{rewritten}},
-		"a named route":            {blockOf("route", "uri strip_prefix /api", "invoke limited"), "/api/x", []string{rewritten}},
+		"a route's matcher":        {blockOf("route /login", on("")) + frontController, "/login", []string{"/login " + rewritten + " /index.php", "route { }"}},
 		"a handle that answers":    {blockOf("handle", "respond ok") + blockOf("route", on("")), "/", []string{answered + " every request"}},
 		"a handle for its path":    {blockOf("handle /api/*", "PROXY") + blockOf("route", on("/api/*")), "/api/x", []string{"an earlier reverse_proxy", "/api/*"}},
 		"a proxy written first":    {blockOf("route", "PROXY", on("")), "/", []string{"an earlier reverse_proxy"}},
@@ -57,6 +52,14 @@ func TestALimiterThatNeverRunsIsWarnedOf(t *testing.T) {
 		"redir":                    {on("/go") + "redir /go /there", "/go", []string{"redir"}},
 		"an earlier handle":        {"@a path /api/*\n@b path /api/login /api/join\n" + blockOf("handle @a", "header A b") + blockOf("handle @b", on("")), "/api/login", []string{taken}},
 
+		"try_files":                   {on("/login") + frontController, "/login", nil},
+		"another spelling":            {on("/Login") + frontController, "/a/..//LOGIN", nil},
+		"strip_prefix":                {on("/api/*") + "uri strip_prefix /api", "/api/x", nil},
+		"rewrite":                     {on("/old") + "rewrite /old /new", "/old", nil},
+		"a named matcher":             {"@l {\nmethod POST\npath /login\n}\n" + on("@l") + frontController, "POST /login", nil},
+		"handle_path":                 {blockOf("handle_path /api/*", on("/api/*")), "/api/x", nil},
+		"php_fastcgi in a route":      {blockOf("route", frontController, on("/login")), "/login", nil},
+		"a named route":               {blockOf("route", "uri strip_prefix /api", "invoke limited"), "/api/x", nil},
 		"the order in a route":        {blockOf("route", on("/login"), frontController), "/login", nil},
 		"the rewritten path":          {on("/index.php") + frontController, "/login", nil},
 		"a file that exists":          {on("/wp-login.php") + frontController, "/wp-login.php", nil},
@@ -100,7 +103,7 @@ func TestALimiterThatNeverRunsIsWarnedOf(t *testing.T) {
 
 func TestEachSiteIsJudgedByItsOwnRoutes(t *testing.T) {
 	f := newFixture(t)
-	snippet := blockOf("(limit)", zoneOf("z", "/login 0/1m"))
+	snippet := blockOf("(limit)", blockOf("route /login", zoneOf("z", "0/1m")))
 	f.LoadSites(snippet + f.Site("a.example", "import limit") + f.Site("b.example", "rewrite * /index.php") +
 		f.Site("www.a.example", "import limit\nredir http://a.example{uri}"))
 	f.warns()
@@ -112,9 +115,9 @@ func TestEachSiteIsJudgedByItsOwnRoutes(t *testing.T) {
 func TestASiteThatIsNotOnThisDiskIsJudgedByThePathsLooks(t *testing.T) {
 	f := newFixture(t)
 	site := f.deploy() + "try_files {path} {path}/ /index.php?{query}\n"
-	f.Load(site + zoneOf("z", "/wp-login.php 1/1m") + zoneOf("admin", "/wp-admin/* 1/1m"))
+	f.Load(site + blockOf("route /wp-login.php", zoneOf("z", "1/1m")) + blockOf("route /wp-admin/*", zoneOf("admin", "1/1m")))
 	f.warns()
-	f.Load(site + zoneOf("z", "/login 1/1m"))
+	f.Load(site + blockOf("route /login", zoneOf("z", "1/1m")))
 	f.warns("/login is rewritten to /index.php")
 }
 
@@ -133,7 +136,7 @@ func TestAHugeSiteIsStillCheckedForWhatStopsEveryRequest(t *testing.T) {
 func TestValidateWarnsToo(t *testing.T) {
 	f := newFixture(t)
 	var config caddy.Config
-	if err := json.Unmarshal(f.Adapt(f.Site("", zoneOf("z", "/api/* 1/1m")+"uri strip_prefix /api")), &config); err != nil {
+	if err := json.Unmarshal(f.Adapt(f.Site("", blockOf("route /api/*", zoneOf("z", "1/1m"))+"uri strip_prefix /api")), &config); err != nil {
 		t.Fatal(err)
 	}
 	if err := caddy.Validate(&config); err != nil {
@@ -153,8 +156,19 @@ func TestAValueThatIsSetTooLateIsWarnedOf(t *testing.T) {
 			f := newFixture(t)
 			f.Load(blockOf("route", auth, zoneOf("z", "1/1m", line)))
 			f.warns()
-			f.Load(auth + zoneOf("z", "1/1m", line))
-			f.warns(option+" reads", "the client picks its own", "route { }")
+			if option == "cost" || option == "mode" {
+				f.Load(auth + zoneOf("z", "1/1m", line))
+				f.warns(option+" reads", "the client picks its own", "route { }")
+				return
+			}
+			for _, site := range []string{auth + zoneOf("z", "1/1m", line), zoneOf("z", "/api/* 1/1m", line) + blockOf("handle /api/*", auth)} {
+				config := f.Adapt(f.Site("", site))
+				for _, err := range []error{caddy.Load(config, true), testcaddy.Validate(t, config)} {
+					if want := "zone z: " + option + " reads"; err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "route { }") {
+						t.Errorf("got %v; want %q", err, want)
+					}
+				}
+			}
 		})
 	}
 
@@ -164,7 +178,6 @@ func TestAValueThatIsSetTooLateIsWarnedOf(t *testing.T) {
 		directives string
 		warning    []string
 	}{
-		"in a later handle":          {byOrg + blockOf("handle /api/*", auth), []string{"set only after"}},
 		"from basic_auth":            {byOrg + basicAuth + "request_header X-Org {http.auth.user.id}", []string{"set only after"}},
 		"a variable":                 {blockOf("route", zoneOf("z", "1/1m", "key {vars.org}"), "vars org acme"), []string{"always empty"}},
 		"set for some paths only":    {blockOf("route", strings.Replace(auth, "localhost", "/admin/* localhost", 1), byPlan), []string{"a client can forge"}},
@@ -288,7 +301,48 @@ func TestOptionsThatWouldGuardNothingAreWarnedOf(t *testing.T) {
 	f.Load(zoneOf("z", "9000/1h", "cost_body usage.totl_tokens") + f.Backend(model))
 	f.Expect("200*2", "/?usage=7")
 	equal(t, "warnings of a field that no reply has", f.Logged("none of cost_body's fields"), 1)
+}
 
-	f.Load(zoneOf("z", "5/10m", "count status 401", "reset_on 2xx"))
-	equal(t, "warnings of reset_on by address", f.Logged("an account of its own"), 1)
+func TestAProxyThatIsNotTrustedIsWarnedOf(t *testing.T) {
+	forwarded := func(peer string) []string { return []string{"from", peer, "X-Forwarded-For", "203.0.113.9"} }
+	for _, options := range [][]string{nil, {"exempt private_ranges", "key {host}"}} {
+		t.Run(fmt.Sprint(options), func(t *testing.T) {
+			f := newFixture(t)
+			f.Proxies = "trusted_proxies static 10.0.0.1\ntrusted_proxies_strict"
+			f.Load(zoneOf("z", "99/1m", options...) + zoneOf("by_host", "99/1m", "key {host}"))
+			f.Expect("200*9", "/", forwarded("10.0.0.1")...)
+			f.Expect("200*9", "/", forwarded("192.0.2.1")...)
+			f.Expect("200*9", "/", "from", "10.0.0.2")
+			f.Expect("200*4", "/", forwarded("10.0.0.2")...)
+			f.warns()
+			f.Expect("200*9", "/", forwarded("10.0.0.2")...)
+			f.warns("`trusted_proxies static 10.0.0.2` and `trusted_proxies_strict`")
+		})
+	}
+}
+
+func TestTrustThatIsNotStrictIsWarnedOf(t *testing.T) {
+	f := newFixture(t)
+	f.Proxies = "trusted_proxies static private_ranges\nclient_ip_headers CF-Connecting-IP"
+	f.Load(zoneOf("z", "1/1m"))
+	f.Proxies = "trusted_proxies static private_ranges"
+	f.Load(zoneOf("z", "1/1m", "key {header.X-Key}"))
+	f.warns()
+	f.Load(zoneOf("z", "1/1m"))
+	f.warns("`trusted_proxies_strict`")
+}
+
+func TestAKeyThatNearlyAllRequestsLackIsWarnedOf(t *testing.T) {
+	for _, onMissing := range []string{"ip", "skip", "shared"} {
+		t.Run(onMissing, func(t *testing.T) {
+			f := newFixture(t)
+			f.Load(zoneOf("z", "999/1m", "key {body.username}", "on_missing_key "+onMissing))
+			f.posts("200*2", "/", "username=ada")
+			f.posts("200*39", "/", "email=ada")
+			f.warns()
+			f.posts("200*41", "/", "email=ada")
+			f.warns("the key {body.username} has been missing")
+			equal(t, "the metric", f.Metric("missing_keys_total"), 80)
+		})
+	}
 }

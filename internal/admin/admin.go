@@ -105,6 +105,7 @@ func list(zones Zones) []ZoneInfo {
 		info := ZoneInfo{
 			Name: name, Algorithm: z.Algorithm.String(), Key: z.Key.String(), Rates: rates(z.Rates), Plans: map[string][]Rate{},
 			RateFrom: rateFrom(z), Mode: z.ModeText(), Store: z.Store, StoreUp: z.StoreUp(), Keys: stats.Keys, Bytes: stats.Bytes,
+			MissingKeys: z.Reporter.MissingKeys(),
 		}
 		info.Decided, info.Refused = z.Reporter.Decisions()
 		for value, windows := range z.Plans {

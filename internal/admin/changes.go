@@ -35,7 +35,7 @@ func reset(z *zone.Zone, k key.Key, _ InspectRequest) (ResetResult, error) {
 	if err := z.Limiter.Reset(k.Digest, z.Limits()); err != nil {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key was reset on this node only, not in %s, and any operator's ban stands: %w", z.Store, err)
 	}
-	z.Reporter.Reset(k)
+	z.Reporter.Reset(z.Key.ForLog(k))
 	lifted, err := z.Limiter.Overrides.Lift(k.Digest)
 	if err != nil {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key's usage was reset, but an operator's ban may stand, as %s failed: %w", z.Store, err)
@@ -61,7 +61,7 @@ func ban(z *zone.Zone, k key.Key, asked BanRequest) (BanResult, error) {
 	if err := z.Limiter.Overrides.Ban(k.Digest, k.Address(), lasting, asked.Reason); err != nil {
 		return BanResult{}, notTaken(z, err)
 	}
-	z.Reporter.OperatorBanned(k, lasting, asked.Reason)
+	z.Reporter.OperatorBanned(z.Key.ForLog(k), lasting, asked.Reason)
 	return BanResult{changed(z, k), Term{headers.Seconds(lasting), asked.Reason}}, nil
 }
 
@@ -77,7 +77,7 @@ func grant(z *zone.Zone, k key.Key, asked GrantRequest) (GrantResult, error) {
 	if err := z.Limiter.Overrides.Grant(k.Digest, k.Address(), rates, lasting, asked.Reason); err != nil {
 		return GrantResult{}, notTaken(z, err)
 	}
-	z.Reporter.Granted(k, rates, lasting, asked.Reason)
+	z.Reporter.Granted(z.Key.ForLog(k), rates, lasting, asked.Reason)
 	return GrantResult{changed(z, k), Granted{Term{headers.Seconds(lasting), asked.Reason}, rate.FormatAll(rates), asked.Unlimited}}, nil
 }
 
@@ -89,7 +89,7 @@ func revoke(z *zone.Zone, k key.Key, _ Selector) (RevokeResult, error) {
 	if !revoked {
 		return RevokeResult{changeOf(z, k), false}, nil
 	}
-	z.Reporter.Revoked(k)
+	z.Reporter.Revoked(z.Key.ForLog(k))
 	return RevokeResult{changed(z, k), true}, nil
 }
 

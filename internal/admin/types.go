@@ -24,6 +24,9 @@ type ZoneInfo struct {
 	Decided int64 `json:"decided"`
 	Refused int64 `json:"refused"`
 
+	// MissingKeys counts the requests that lacked the key, skipped ones too.
+	MissingKeys int64 `json:"missing_keys"`
+
 	// Keys and Bytes are of this node's memory, not of a shared store.
 	Keys  int64 `json:"keys"`
 	Bytes int64 `json:"bytes"`

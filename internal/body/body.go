@@ -59,7 +59,7 @@ type Body struct {
 
 type answer struct {
 	field   *Field
-	value   string
+	values  []string // that its readings give, once each
 	problem Problem
 }
 
@@ -180,11 +180,14 @@ func (b *Body) Value(r *http.Request, f *Field) (string, Problem) {
 	if i < 0 {
 		a := answer{field: f}
 		if b.isWhole() && len(b.head) > 0 {
-			a.value, a.problem = f.valueIn(r, b.head)
+			a.values, a.problem = f.valuesIn(r, b.head)
 		}
 		i, b.answers = len(b.answers), append(b.answers, a)
 	}
-	return b.answers[i].value, b.answers[i].problem
+	if problem := b.answers[i].problem; problem != 0 {
+		return "", problem
+	}
+	return f.oneOf(b.answers[i].values)
 }
 
 // Read gives what the body would have, a failure included.

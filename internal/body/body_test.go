@@ -14,6 +14,7 @@ import (
 	"testing/iotest"
 	"testing/synctest"
 	"time"
+	"unicode/utf8"
 )
 
 const (
@@ -52,9 +53,17 @@ var cases = []struct{ field, contentType, query, body, want string }{
 
 	{"", asJSON, "", `{"username": "ada", "code": "x = f(&username[0], &username); y = 100%"}`, "ada"},
 
+	{"", asForm, "username=&next=/50%off&username", "username=ada", "ada"},
+	{"", asForm + "; charset=windows-1251", "", "username=%E0%E4%E0", "ада"},
+	{"", asForm + "; charset=ISO-8859-15", "username=%A4", "username=%E2%82%AC", "€"},
+	{"", asForm + "; charset=EUC-JP", "", "username=%A4%A2", "あ"},
+	{"", asJSON + "; charset=latin1", "", "{\"username\": \"\xe1\"}", "á"},
+	{"", asMultipart, "", parts("name=username\r\nContent-Type: text/plain; charset=koi8-r\r\n\r\n\xc1"), "а"},
+
 	{"", asJSON, "username=ada", "", ""},
 	{"", asJSON, "username=ada", `{"user": {"username": "x"}, "text": "\"username\": \"x\""}`, ""},
-	{"", asJSON, "", `[{"username": "ada"}]`, ""},
+	{"", asJSON, "", `[{"user": {"username": "ada"}}, 1, []]`, ""},
+	{"", asForm, "", `[a]=1`, ""},
 	{"", asJSON, "", `{"username": null}`, ""},
 	{"user.name", asJSON, "", `{"user": "ada"}`, ""},
 	{"", asForm, "username=ada", "usernames=x&my_username=y", ""},
@@ -69,6 +78,14 @@ var cases = []struct{ field, contentType, query, body, want string }{
 	{"", asForm, "", `{"username": "ada", "pad": "&username=x&"}`, unclear},
 	{"", asForm, "", `{"username": "ada"}&username=x`, unclear},
 	{"", asJSON, "", `{"username": ["ada"]}`, unclear},
+	{"", asJSON, "", `[{"username": "ada"}]`, unclear},
+	{"params.name", "text/plain", "", `[{"id": 1}, [{"params": {"name": "a"}}]]`, unclear},
+	{"params.name", asJSON, "", `{"params": [{"name": "a"}]}`, unclear},
+	{"", asJSON, "username=ada%", `{"username": "x"}`, unclear},
+	{"", asForm + "; charset=utf-16", "", "username=ada", unclear},
+	{"", asForm + "; charset=iso-2022-jp", "", "username=ada", unclear},
+	{"", asForm + "; charset=EUC-JP", "", "username=%A4", unclear},
+	{"", asJSON + "; charset=shift_jis", "", "{\"a\": \"\x83\\\"\", \"username\": \"x\"}", unclear},
 	{"", asJSON, "", `{"username": {"$ne": ""}}`, unclear},
 	{"", asJSON, "", `{"username": "x"} {"username": "ada"}`, unclear},
 	{"", asJSON, "", `{"username": "x", /* */ "username": "ada"}`, unclear},
@@ -174,7 +191,8 @@ func FuzzValue(f *testing.F) {
 			seen = append(seen, r.FormValue("username"))
 		}
 		for _, value := range seen {
-			if value != "" && value != got {
+			// Go knows no charsets, so it garbles what the limiter decodes.
+			if value != "" && value != got && (!strings.ContainsRune(value, utf8.RuneError) || got == "") {
 				t.Errorf("the limiter sees %q, and a backend %q", got, value)
 			}
 		}

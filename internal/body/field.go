@@ -2,6 +2,7 @@ package body
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -18,13 +19,22 @@ type Field struct {
 
 	// TrustsType says that the backend never reads JSON or multipart as a URL-encoded form.
 	TrustsType bool
+
+	// Fold, unless it is nil, gives one spelling to the values that count as the same.
+	Fold func(string) string
 }
+
+// selector matches what query languages have for an item of a list, for any key, for the root and for a quoted key.
+var selector = regexp.MustCompile(`^(-?\d+|[*#$]|["'].*)$`)
 
 // NewField reads a name such as a.b, or a[b].
 func NewField(name string) (*Field, error) {
 	path := strings.Split(strings.NewReplacer("[", ".", "]", "").Replace(name), ".")
 	if slices.Contains(path, "") {
 		return nil, fmt.Errorf("{%s%s} names no field; write it as in {body.username}, or {body.user.email} for a nested one", Prefix, name)
+	}
+	if i := slices.IndexFunc(path, selector.MatchString); i >= 0 {
+		return nil, fmt.Errorf("{%s%s} can match nothing, because of %s; a field is named by the keys of objects alone, as in {body.user.email}, and cannot be in a list", Prefix, name, path[i])
 	}
 	return &Field{name: name, path: path, flat: flattener.Replace(strings.Join(path, "_"))}, nil
 }
@@ -33,6 +43,19 @@ func (f *Field) String() string { return f.name }
 
 // Is reports whether a placeholder, without its braces, names the field.
 func (f *Field) Is(placeholder string) bool { return placeholder == Prefix+f.name }
+
+// oneOf returns the value on which all readings agree.
+func (f *Field) oneOf(values []string) (string, Problem) {
+	if len(values) == 0 {
+		return "", 0
+	}
+	for _, other := range values[1:] {
+		if f.Fold == nil || f.Fold(other) != f.Fold(values[0]) {
+			return "", Unclear
+		}
+	}
+	return values[0], 0
+}
 
 // PHP reads a.b and "a b" as a_b. It and Rack take quotes and escapes out of a part's name.
 var flattener = strings.NewReplacer(".", "_", " ", "_", "'", "", `\`, "")

@@ -15,6 +15,9 @@ import (
 
 	jxerrors "github.com/go-faster/errors"
 	"github.com/go-faster/jx"
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/charmap"
+	"golang.org/x/text/encoding/htmlindex"
 )
 
 // This file reads a body in each way that a backend might. Many go by its looks and not by
@@ -25,43 +28,59 @@ func init() { jxerrors.DisableTrace() }
 
 var errUnclear = errors.New("the body is unclear")
 
-// readings gathers the values of one field, which must all be the same.
+// mostSpellings bounds the values that are kept of one field.
+const mostSpellings = 4
+
+// readings gathers the values of one field.
 type readings struct {
 	*Field
-	value string
-	found bool
+	values []string
+
+	charset encoding.Encoding // nil for UTF-8
+	inQuery bool
+	inList  bool
 }
 
 // add refuses what backends would mend or cut short, each in its own way.
 func (rs *readings) add(value string) error {
-	if rs.found && value != rs.value || !utf8.ValidString(value) || strings.Contains(value, "\x00") {
-		return errUnclear
+	// Many backends ignore the charset, so text that can be UTF-8 is taken as that.
+	if rs.charset != nil && !utf8.ValidString(value) {
+		if decoded, err := rs.charset.NewDecoder().String(value); err == nil && !strings.ContainsRune(decoded, utf8.RuneError) {
+			value = decoded
+		}
 	}
-	rs.value, rs.found = value, true
+	switch {
+	case rs.inQuery && value == "" || slices.Contains(rs.values, value):
+	case len(rs.values) == mostSpellings || !utf8.ValidString(value) || strings.Contains(value, "\x00"):
+		return errUnclear
+	default:
+		rs.values = append(rs.values, strings.Clone(value))
+	}
 	return nil
 }
 
-func (f *Field) valueIn(r *http.Request, body []byte) (string, Problem) {
+func (f *Field) valuesIn(r *http.Request, body []byte) ([]string, Problem) {
 	rs := readings{Field: f}
 	err := rs.readBody(r.Header, body)
-	if err == nil && rs.found && r.URL.RawQuery != "" {
+	found := len(rs.values) > 0
+	if rs.inQuery = true; err == nil && found {
 		// Some backends also split a query on semicolons, where Go drops the whole pair.
-		err = rs.readForm(strings.ReplaceAll(r.URL.RawQuery, ";", "&"))
+		err = rs.readPairs(strings.ReplaceAll(r.URL.RawQuery, ";", "&"))
 	}
 	// JSON in UTF-16 or UTF-32 has a NUL that early, and could hide a form in its strings.
-	if err != nil || rs.found && slices.Contains(body[:min(len(body), 4)], 0) {
-		return "", Unclear
+	if err != nil || found && slices.Contains(body[:min(len(body), 4)], 0) {
+		return nil, Unclear
 	}
-	return strings.Clone(rs.value), 0
+	return rs.values, 0
 }
 
 func (rs *readings) readBody(header http.Header, body []byte) error {
-	mediaType, boundary, err := typeOf(header["Content-Type"])
+	mediaType, boundary, err := rs.readType(header["Content-Type"])
 	if err != nil || !isAnyOf(header["Content-Encoding"], "identity") {
 		return errUnclear
 	}
 	text := bytes.TrimLeft(bytes.TrimPrefix(body, []byte("\ufeff")), " \t\r\n")
-	if strings.Contains(mediaType, "json") || bytes.HasPrefix(text, []byte("{")) {
+	if strings.Contains(mediaType, "json") || bytes.HasPrefix(text, []byte("{")) || bytes.HasPrefix(text, []byte("[")) && jx.Valid(text) {
 		if err := rs.readJSON(text); err != nil {
 			return err
 		}
@@ -85,18 +104,41 @@ func isAnyOf(lines []string, values ...string) bool {
 	return len(lines) == 0 || len(lines) == 1 && (lines[0] == "" || slices.Contains(values, strings.ToLower(lines[0])))
 }
 
-// typeOf refuses a charset that is no superset of ASCII, and anything that could pass for a second boundary.
-func typeOf(lines []string) (mediaType, boundary string, err error) {
+// readType refuses a charset that is no superset of ASCII, and anything that could pass for a second boundary.
+func (rs *readings) readType(lines []string) (mediaType, boundary string, err error) {
 	if isAnyOf(lines) {
 		return "", "", nil
 	}
 	mediaType, parameters, err := mime.ParseMediaType(lines[0])
 	boundaries := strings.Count(strings.ToLower(lines[0]), "boundary") - strings.Count(strings.ToLower(parameters["boundary"]), "boundary")
-	if len(lines) > 1 || boundaries > 1 || strings.Contains(lines[0], "*=") ||
-		!isAnyOf([]string{parameters["charset"]}, "utf-8", "utf8", "us-ascii", "iso-8859-1", "windows-1252") {
+	if len(lines) > 1 || boundaries > 1 || strings.Contains(lines[0], "*=") {
 		return "", "", errUnclear
 	}
+	if label := parameters["charset"]; label != "" {
+		charset, _ := htmlindex.Get(label)
+		switch name, _ := htmlindex.Name(charset); name {
+		case "", "replacement", "utf-16be", "utf-16le", "iso-2022-jp":
+			return "", "", errUnclear
+		case "utf-8":
+		default:
+			rs.charset = charset
+		}
+	}
 	return mediaType, parameters["boundary"], err
+}
+
+// hidesEscape reports whether a backslash could be the second byte of a character, as in Shift JIS.
+// Backends would then disagree on where a string ends.
+func (rs *readings) hidesEscape(text []byte) bool {
+	if _, oneByte := rs.charset.(*charmap.Charmap); oneByte || rs.charset == nil {
+		return false
+	}
+	for i := 1; i < len(text); i++ {
+		if text[i] == '\\' && text[i-1] >= utf8.RuneSelf {
+			return true
+		}
+	}
+	return false
 }
 
 func (rs *readings) readJSON(text []byte) error {
@@ -104,7 +146,7 @@ func (rs *readings) readJSON(text []byte) error {
 	if err := rs.readValue(d, rs.path); err != nil {
 		return err
 	}
-	if d.Skip() != io.EOF { //nolint:errorlint // a wrapped one is the end of a second value
+	if d.Skip() != io.EOF || rs.hidesEscape(text) { //nolint:errorlint // a wrapped one is the end of a second value
 		return errUnclear
 	}
 	return nil
@@ -120,8 +162,14 @@ func (rs *readings) readValue(d *jx.Decoder, path []string) error {
 			}
 			return rs.readValue(d, path[1:])
 		})
+	case len(path) > 0 && kind == jx.Array:
+		outer := rs.inList
+		defer func() { rs.inList = outer }()
+		rs.inList = true
+		return d.Arr(func(d *jx.Decoder) error { return rs.readValue(d, path) })
 	case len(path) > 0:
 		return d.Skip()
+	case rs.inList: // such as a batch of calls, which one charge would not cover
 	case kind == jx.String:
 		value, err := d.Str()
 		return errors.Join(err, rs.add(value))
@@ -203,7 +251,7 @@ func (rs *readings) readPart(part *multipart.Part) error {
 	if !is && !isInside {
 		return nil
 	}
-	_, _, err := typeOf(part.Header["Content-Type"])
+	_, _, err := rs.readType(part.Header["Content-Type"])
 	if err != nil || isInside || part.FileName() != "" || !isAnyOf(part.Header["Content-Transfer-Encoding"], "7bit", "8bit", "binary") {
 		return errUnclear
 	}

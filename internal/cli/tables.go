@@ -67,7 +67,7 @@ func printZones(t *table, zones []admin.ZoneInfo) {
 		t.row("The running config has no zones.")
 		return
 	}
-	t.row("ZONE", "RATES", "ALGORITHM", "KEY", "MODE", "STORE", "IN MEMORY", "DECIDED", "REFUSED")
+	t.row("ZONE", "RATES", "ALGORITHM", "KEY", "MODE", "STORE", "IN MEMORY", "DECIDED", "REFUSED", "KEY MISSING")
 	for _, z := range zones {
 		var rates []string
 		for _, r := range z.Rates {
@@ -86,7 +86,7 @@ func printZones(t *table, zones []admin.ZoneInfo) {
 			z.Store += " (DOWN)"
 		}
 		t.row(z.Name, strings.Join(rates, " "), z.Algorithm, z.Key, z.Mode, z.Store,
-			english.Plural(int(z.Keys), "key", "")+", "+humanize.IBytes(uint64(z.Bytes)), humanize.Comma(z.Decided), humanize.Comma(z.Refused))
+			english.Plural(int(z.Keys), "key", "")+", "+humanize.IBytes(uint64(z.Bytes)), humanize.Comma(z.Decided), humanize.Comma(z.Refused), humanize.Comma(z.MissingKeys))
 	}
 }
 

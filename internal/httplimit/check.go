@@ -44,9 +44,9 @@ func (c *zoneCheck) styles() headers.Styles {
 
 // needsWatching reports whether anything is to be done when the headers leave: a charge
 // that others see as pending is to be closed, a single-valued field kept from an upstream's,
-// a field kept off a redirect, or the length of a response noted that holds a slot.
+// fields kept off a redirect or out of a cache, or the length of a response noted that holds a slot.
 func (c *zoneCheck) needsWatching() bool {
-	return c.styles()&^headers.Draft10 != 0 || c.reserved != nil && (c.handler.zone.Settles() || c.reserved.Unconfirmed() || c.reserved.HasSlot())
+	return c.styles() != 0 || c.reserved != nil && (c.handler.zone.Settles() || c.reserved.Unconfirmed() || c.reserved.HasSlot())
 }
 
 // markRefused gives a check whose decision does not pass its verdict, and its time to retry.

@@ -84,7 +84,7 @@ type Handler struct {
 // NewHandler adds a handler at the given place. All are added before any serves.
 func (g *Group) NewHandler(options Options, place *routeinfo.Place) *Handler {
 	if (options.Cost != 1 || options.CostBy != "") && g.Sizes()[0] == store.Concurrent && g.RateFrom == "" {
-		g.Logger.Warn("cost applies to windows, and this zone has only concurrent rates, which count requests; add one such as 100/1m, or remove it")
+		g.WarnOnce("cost applies to windows, and this zone has only concurrent rates, which count requests; add one such as 100/1m, or remove it")
 	}
 	if options.MaxBody >= g.needs.most {
 		g.needs = g.bodyNeeds(Options{MaxBody: options.MaxBody, Response: options.Response})

@@ -21,6 +21,10 @@ import (
 
 // ServeHTTP decides the request, and then refuses it or passes it on.
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	if isSubrequest(r) {
+		return next.ServeHTTP(w, r)
+	}
+	h.zone.NotePeer(r)
 	repl := replacerOf(r)
 	s := stateOf(r, repl, h.place.AccessLogs)
 
@@ -30,7 +34,11 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		who.bodyIsGone = isInErrorRoute(r) || h.isPastBackend(r)
 	}
 	c := h.decidePlainly(s, r, repl)
-	if c == nil && h.zone.identify(&who, w, r, repl, &h.needs) {
+	counted := c == nil && h.zone.identify(&who, w, r, repl, &h.needs)
+	if who.lacksKey {
+		h.zone.NoteMissingKey(!counted)
+	}
+	if counted {
 		if body := h.newReadAhead(r); body != nil {
 			who.onWait = body.start
 			defer body.reading.Wait()
@@ -61,9 +69,10 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 
 // client is whom a request counts against, and under which rates.
 type client struct {
-	key     key.Key
-	named   bool // the key is the request's own, and does not stand in for a missing one
-	keyless bool
+	key      key.Key
+	named    bool // the key is the request's own, and does not stand in for a missing one
+	keyless  bool // so it is refused
+	lacksKey bool
 
 	plan      *zone.Plan // the zone's own if it is unlimited
 	unlimited bool
@@ -100,7 +109,15 @@ func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, re
 	var found key.Outcome
 	who.key, found = g.Key.Of(&from)
 	who.named, who.keyless = found == key.Counted, found == key.Rejected || found == key.Ambiguous
+	who.lacksKey = !who.named && found != key.Ambiguous
 	return found != key.Skipped && (found != key.Rejected || !who.unlimited)
+}
+
+// isSubrequest reports whether Caddy has made the request itself, as for httpInclude. A client could
+// forge the header and the address of such a request, but not its lack of a request line.
+func isSubrequest(r *http.Request) bool {
+	original, known := r.Context().Value(caddyhttp.OriginalRequestCtxKey).(http.Request)
+	return known && original.RequestURI == ""
 }
 
 // isEarlyData reports whether the handshake is unfinished, so that the address can be spoofed.
@@ -195,6 +212,11 @@ func (w *watcher) headersLeaving(status int) {
 		s.writeFields(w.Header())
 	}
 	s.fields.KeepTighter(w.Header())
+	// A cache would show one client's quota to all.
+	if c.styles() != 0 && c.handler.place.IsForSharedCaches(w.request, status, w.Header()) && s.refuser() == nil {
+		s.fields.Write(w.Header(), nil)
+		s.cacheable = true
+	}
 	if c.reserved.HasSlot() || w.isMetering() {
 		w.expectLastByte(status)
 	}

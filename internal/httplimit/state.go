@@ -21,6 +21,8 @@ type requestState struct {
 	// Most requests meet one zone, and then the state is one allocation.
 	first  zoneCheck
 	fields headers.Fields
+
+	cacheable bool // the response is, so it carries no fields
 }
 
 // stateOf returns the request's state, which the first zone makes.
@@ -124,6 +126,9 @@ func (s *requestState) confirmCharges() {
 }
 
 func (s *requestState) writeFields(h http.Header) {
+	if s.cacheable && s.refuser() == nil {
+		return
+	}
 	if c := &s.first; c.next == nil && s.fields.WriteUsual(h, c.report()) {
 		return
 	}

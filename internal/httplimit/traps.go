@@ -15,11 +15,46 @@ import (
 
 // This file words the mistakes that lie in where a zone stands among Caddy's routes.
 
-// WarnOfTraps logs them, once all routes have been provisioned.
+const mendOrder = "; put that handler and then sliding_ratelimit inside route { }"
+
+// reading is a placeholder that an option reads.
+type reading struct {
+	option      string
+	placeholder key.Placeholder
+}
+
+// identifying returns what says who a client is, and what its limits are.
+func (g *Group) identifying() []reading {
+	readings := []reading{{"plan", g.PlanBy}, {"rate_from", g.RateFrom}}
+	for _, p := range g.Key.Placeholders() {
+		readings = append(readings, reading{"key", p})
+	}
+	return readings
+}
+
+func (r reading) isHeader() bool { return strings.HasPrefix(string(r.placeholder), key.HeaderPrefix) }
+
+// ReadsHeaders reports whether CheckOrder has anything to check.
+func (g *Group) ReadsHeaders() bool { return slices.ContainsFunc(g.identifying(), reading.isHeader) }
+
+// CheckOrder refuses a zone whose clients would pick their own key or limits. findings may return nil.
+func (g *Group) CheckOrder(findings func(*routeinfo.Place) *routeinfo.Findings) error {
+	for _, r := range g.identifying() {
+		for _, h := range g.handlers {
+			if found := findings(h.place); r.isHeader() && found != nil && found.IsCopiedTooLate(string(r.placeholder)) {
+				return fmt.Errorf("%s reads %s, which forward_auth sets only after the limiter, so the client picks its own%s", r.option, r.placeholder, mendOrder)
+			}
+		}
+	}
+	return nil
+}
+
+// WarnOfTraps logs the lesser mistakes, once all routes have been provisioned.
 func (g *Group) WarnOfTraps() {
-	runsSomewhere := slices.ContainsFunc(g.handlers, func(h *Handler) bool { return h.place.Findings().Obstacle == nil })
+	handlers := slices.DeleteFunc(slices.Clone(g.handlers), func(h *Handler) bool { return h.place.IsSecond() })
+	runsSomewhere := slices.ContainsFunc(handlers, func(h *Handler) bool { return h.place.Findings().Obstacle == nil })
 	hosts := map[string][]string{} // by warning, since a snippet makes the same mistake in every site
-	for _, h := range g.handlers {
+	for _, h := range handlers {
 		found := h.place.Findings()
 		var warnings []string
 		switch {
@@ -62,20 +97,19 @@ func (h *Handler) traps(found *routeinfo.Findings) (warnings []string) {
 			"to guard a login, move sliding_ratelimit to the site's own routes and give it count status 401")
 	}
 	z := h.zone
-	reads := map[string][]key.Placeholder{
-		"key": z.Key.Placeholders(), "plan": {z.PlanBy}, "rate_from": {z.RateFrom}, "mode": {z.ModeBy}, "cost": {h.options.CostBy},
+	if h.place.TrustsForwardedFor && z.ReadsAddress() {
+		warnings = append(warnings, "clients can forge their address, because trusted_proxies believes the start of X-Forwarded-For; "+
+			"add the line `trusted_proxies_strict` beside it, and list every proxy on the way")
 	}
-	for option, placeholders := range reads {
-		for _, p := range placeholders {
-			const mend = "; put that handler and then sliding_ratelimit inside route { }"
-			switch late := found.IsSetTooLate(string(p)); {
-			case late && p.FromClient():
-				warnings = append(warnings, option+" reads "+p.String()+", which is set only after the limiter, as by forward_auth, so the client picks its own"+mend)
-			case late:
-				warnings = append(warnings, option+" reads "+p.String()+", which is set only after the limiter, so it is always empty"+mend)
-			case option != "key" && p.FromClient() && !found.IsSetBefore(string(p)):
-				warnings = append(warnings, option+" reads "+p.String()+", which a client can forge unless an earlier handler sets it")
-			}
+	for _, r := range append(z.identifying(), reading{"mode", z.ModeBy}, reading{"cost", h.options.CostBy}) {
+		p, reads := r.placeholder, r.option+" reads "+r.placeholder.String()
+		switch late := found.IsSetTooLate(string(p)); {
+		case late && p.FromClient():
+			warnings = append(warnings, reads+", which is set only after the limiter, so the client picks its own"+mendOrder)
+		case late:
+			warnings = append(warnings, reads+", which is set only after the limiter, so it is always empty"+mendOrder)
+		case r.option != "key" && p.FromClient() && !found.IsSetBefore(string(p)):
+			warnings = append(warnings, reads+", which a client can forge unless an earlier handler sets it")
 		}
 	}
 	return warnings

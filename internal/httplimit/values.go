@@ -26,7 +26,10 @@ type bodyNeeds struct {
 // forms, and its prompts may hold any text, such as a link with &model= in it.
 func (g *Group) bodyNeeds(o Options) bodyNeeds {
 	n := bodyNeeds{fields: g.BodyFields(o.CostBy), inKey: len(key.BodyFields(g.Key.Placeholders()...)), most: o.MaxBody}
-	for _, field := range n.fields {
+	for i, field := range n.fields {
+		if i < n.inKey {
+			field.Fold = g.Key.Fold
+		}
 		field.TrustsType = o.Response == reply.OpenAI || g.CostBody.IsLLM()
 	}
 	return n

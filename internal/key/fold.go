@@ -24,6 +24,24 @@ func fold(text string) string {
 	return trim(norm.NFKC.String(strings.ReplaceAll(text, "i\u0307", "i")))
 }
 
+// foldAccents is fold for a backend that also ignores combining marks and invisible characters.
+// Those go first as well, or padding with them could make a name too long to be folded.
+func foldAccents(text string) string {
+	if text = fold(dropIgnorable(text)); len(text) > longestFolded {
+		return text
+	}
+	return trim(norm.NFC.String(dropIgnorable(norm.NFD.String(text))))
+}
+
+func dropIgnorable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if (r < ' ' || r > '~') && unicode.In(r, unicode.Mn, unicode.Me, unicode.Cc, unicode.Cf, unicode.Other_Default_Ignorable_Code_Point) {
+			return -1
+		}
+		return r
+	}, text)
+}
+
 // trim drops all that the trim functions of common languages do.
 func trim(text string) string {
 	return strings.TrimFunc(text, func(r rune) bool { return r <= ' ' || r == '\ufeff' || unicode.IsSpace(r) })

@@ -16,6 +16,8 @@ type Key struct {
 
 	address netip.Prefix // if the key is an address
 	label   string       // if the key may be shown as text
+
+	isStored bool // so its values are unknown
 }
 
 // Stores hold digests, so what goes into one is a stored format: the first 16
@@ -69,8 +71,8 @@ func labelOf(text string) string {
 }
 
 // String returns the key as logs and the admin API show it: an address as it
-// is, and anything else as its fingerprint unless the template shows keys. It
-// holds no control characters.
+// is, and anything else as its fingerprint unless the template shows keys. Of Basic
+// credentials only the user goes into it. It holds no control characters.
 func (k Key) String() string {
 	switch {
 	case k.address.IsValid():
@@ -92,10 +94,12 @@ func formatAddress(address netip.Prefix) string {
 func (k Key) Address() netip.Prefix { return k.address }
 
 // Stored returns a key as a store knows it. The address may be the zero Prefix.
-func Stored(digest store.Key, address netip.Prefix) Key { return Key{Digest: digest, address: address} }
+func Stored(digest store.Key, address netip.Prefix) Key {
+	return Key{Digest: digest, address: address, isStored: true}
+}
 
 // FromFingerprint returns the key that has the given fingerprint.
 func FromFingerprint(fingerprint string) (k Key, err error) {
-	err = k.Digest.UnmarshalText([]byte(fingerprint))
+	k.isStored, err = true, k.Digest.UnmarshalText([]byte(fingerprint))
 	return k, err
 }

@@ -31,6 +31,12 @@ const (
 	fromCertificate
 )
 
+// The headers whose values have more than one spelling.
+const (
+	authorization = "Authorization"
+	viewerAddress = "Cloudfront-Viewer-Address"
+)
+
 // finding is what became of looking for a value. The worst of a key's counts.
 type finding uint8
 
@@ -38,7 +44,8 @@ const (
 	found finding = iota
 	missing
 	unknown
-	ambiguous
+	doubtful // it counts by address, since honest clients send such cookies and queries too
+	repeated // with different values
 )
 
 func newPart(p Placeholder) part {
@@ -75,24 +82,26 @@ func (p *part) address(r *Request) netip.Addr {
 	return ParseAddress(r.HTTP.RemoteAddr)
 }
 
-// value returns the raw value of a part that is not an address.
-func (p *part) value(r *Request) (string, finding) {
+// values returns the raw values of a header, query parameter or cookie.
+func (p *part) values(r *Request) (values []string, ifNone finding) {
 	switch p.source {
 	case fromHeader:
-		return single(r.HTTP.Header[p.name])
+		return r.HTTP.Header[p.name], missing
 	case fromCookie:
-		return single(cookies(r.HTTP.Header["Cookie"], p.name))
-	case fromQuery:
-		// Some backends also split on semicolons, where Go drops the whole pair.
-		query, err := url.ParseQuery(strings.ReplaceAll(r.HTTP.URL.RawQuery, ";", "&"))
-		if err != nil && !query.Has(p.name) {
-			return "", ambiguous // a laxer backend may find it in the part that Go rejects
-		}
-		return single(query[p.name])
-	case fromCertificate:
-		if r.HTTP.TLS == nil || len(r.HTTP.TLS.PeerCertificates) == 0 {
-			return "", missing // Caddy would give the fingerprint of nothing
-		}
+		return cookies(r.HTTP.Header["Cookie"], p.name), missing
+	}
+	// Some backends also split on semicolons, where Go drops the whole pair.
+	query, err := url.ParseQuery(strings.ReplaceAll(r.HTTP.URL.RawQuery, ";", "&"))
+	if err != nil {
+		return query[p.name], doubtful // a laxer backend may find it in the part that Go rejects
+	}
+	return query[p.name], missing
+}
+
+// value returns the raw value of a part that is none of those, nor an address.
+func (p *part) value(r *Request) (string, finding) {
+	if p.source == fromCertificate && (r.HTTP.TLS == nil || len(r.HTTP.TLS.PeerCertificates) == 0) {
+		return "", missing // Caddy would give the fingerprint of nothing
 	}
 	value, known := r.Values.GetString(string(p.placeholder))
 	switch {
@@ -104,27 +113,19 @@ func (p *part) value(r *Request) (string, finding) {
 	return value, found
 }
 
-// normal makes one value of the spellings that reach the same resource.
+func (p *part) isHeader(name string) bool { return p.source == fromHeader && p.name == name }
+
+// normal makes one value of the spellings that reach the same resource or account.
 func (p *part) normal(value string) string {
-	switch p.source {
-	case fromHost:
+	switch {
+	case p.isHeader(authorization):
+		return normalAuthorization(value)
+	case p.source == fromHost:
 		return strings.Trim(strings.ToLower(value), "[].")
-	case fromPath:
+	case p.source == fromPath:
 		return caddyhttp.CleanPath(strings.ToLower(value), true)
 	}
 	return value
-}
-
-func single(values []string) (string, finding) {
-	for _, value := range values {
-		if value != values[0] {
-			return "", ambiguous
-		}
-	}
-	if len(values) == 0 || values[0] == "" {
-		return "", missing
-	}
-	return values[0], found
 }
 
 // cookies is laxer than net/http, which drops values that backends accept.

@@ -9,8 +9,11 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/dustin/go-humanize/english"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
 // Default is the template of a zone that names none.
@@ -48,7 +51,8 @@ type Options struct {
 	OnMissing              Missing
 
 	// IgnoreCase makes one key of values that differ only in case, Unicode form or the space around them.
-	IgnoreCase bool
+	// IgnoreAccents does that too, and also drops combining marks and invisible characters.
+	IgnoreCase, IgnoreAccents bool
 
 	// Show makes keys print their values instead of their fingerprint.
 	Show bool
@@ -64,6 +68,7 @@ type Template struct {
 	parts []part // none in a global zone
 
 	warnedUnknown, warnedNoAddress sync.Once
+	sawPassword                    atomic.Bool
 }
 
 // Request is what a template reads.
@@ -143,6 +148,11 @@ func (t *Template) Placeholders() []Placeholder {
 	return placeholders
 }
 
+// ReadsClientIP reports whether that is any part of the key.
+func (t *Template) ReadsClientIP() bool {
+	return slices.ContainsFunc(t.parts, func(p part) bool { return p.source == fromClientIP })
+}
+
 // Warnings returns what is legal in the template but probably not meant.
 func (t *Template) Warnings() (warnings []string) {
 	for _, p := range t.parts {
@@ -194,23 +204,62 @@ func (t *Template) valueOf(p *part, r *Request) (string, finding) {
 		}
 		return "", missing
 	}
+	if p.source == fromHeader || p.source == fromQuery || p.source == fromCookie {
+		return t.oneValueOf(p, r)
+	}
 	value, finding := p.value(r)
 	if finding == unknown {
 		t.warn(&t.warnedUnknown, "the key's placeholder "+p.placeholder.String()+" is unknown when the limiter runs, so the key is missing; "+
 			"if authentication sets it, put that and then sliding_ratelimit inside route { }")
 	}
-	value = t.normal(p, value)
-	if t.IgnoreCase && value == "" {
+	if value = p.normal(value); t.Fold(value) == "" {
 		finding = max(finding, missing)
 	}
 	return value, finding
 }
 
+// oneValueOf reads a part that a request may repeat.
+func (t *Template) oneValueOf(p *part, r *Request) (string, finding) {
+	values, ifNone := p.values(r)
+	if len(values) == 0 {
+		return "", ifNone
+	}
+	value := t.normal(p, values[0])
+	folded := t.Fold(value)
+	for _, other := range values[1:] {
+		if t.Fold(t.normal(p, other)) == folded {
+			continue
+		}
+		if p.source == fromCookie {
+			return "", doubtful
+		}
+		return "", repeated
+	}
+	if folded == "" {
+		return "", missing
+	}
+	return value, found
+}
+
 func (t *Template) normal(p *part, value string) string {
-	if t.IgnoreCase {
-		return fold(p.normal(value))
+	// CloudFront adds the port, with no brackets around an IPv6 address.
+	if port := strings.LastIndexByte(value, ':'); p.isHeader(viewerAddress) && port > 0 {
+		if address := ParseAddress(strings.Trim(value[:port], "[]")); address.IsValid() {
+			return formatAddress(t.mask(address))
+		}
 	}
 	return p.normal(value)
+}
+
+// Fold returns a value as ignore_case or ignore_accents spells it.
+func (t *Template) Fold(value string) string {
+	switch {
+	case t.IgnoreAccents:
+		return foldAccents(value)
+	case t.IgnoreCase:
+		return fold(value)
+	}
+	return value
 }
 
 // HasText reports whether the template reads anything but addresses.
@@ -218,29 +267,57 @@ func (t *Template) HasText() bool {
 	return slices.ContainsFunc(t.parts, func(p part) bool { return !p.isAddress() })
 }
 
+// valuesKey takes a value for each part, and may overwrite them.
 func (t *Template) valuesKey(values []string) Key {
-	data := append(make([]byte, 0, 128), kindValues)
-	for _, value := range values {
-		data = appendValue(data, value)
+	k, hasPassword := Key{Digest: t.digestOf(values)}, false
+	for i := range values {
+		if t.parts[i].isHeader(authorization) {
+			values[i], hasPassword = withoutPassword(values[i])
+		}
 	}
-	k := Key{Digest: digest(data)}
-	if t.Show {
+	if hasPassword && !t.sawPassword.Load() {
+		t.sawPassword.Store(true)
+	}
+	switch {
+	case t.Show:
+		for i := range values {
+			values[i] = t.Fold(values[i])
+		}
 		k.label = labelOf(strings.Join(values, " "))
+	case hasPassword:
+		// Whoever reads a log could test guesses against the key's own fingerprint.
+		k.label = basicPrefix + t.digestOf(values).String()[:8]
 	}
 	return k
 }
 
-// fallBack never lets an ambiguous key skip the limit, since the backend may
+func (t *Template) digestOf(values []string) store.Key {
+	data := append(make([]byte, 0, 128), kindValues)
+	for _, value := range values {
+		data = appendValue(data, t.Fold(value))
+	}
+	return digest(data)
+}
+
+// ForLog returns a key that is known only by its fingerprint as a log may show it.
+func (t *Template) ForLog(k Key) Key {
+	if k.isStored && !k.address.IsValid() && t.sawPassword.Load() {
+		k.label = "(credentials)"
+	}
+	return k
+}
+
+// fallBack never lets a doubtful key skip the limit, since the backend may
 // well honour one of its values.
 func (t *Template) fallBack(r *Request, why finding) (Key, Outcome) {
 	switch {
-	case t.OnMissing == MissingReject && why == ambiguous:
+	case why == repeated || why == doubtful && t.OnMissing == MissingReject:
 		return Key{}, Ambiguous
 	case t.OnMissing == MissingReject:
 		return Key{}, Rejected
-	case t.OnMissing == MissingSkip && why != ambiguous:
+	case t.OnMissing == MissingSkip && why != doubtful:
 		return Key{}, Skipped
-	case t.OnMissing == MissingShared && why != ambiguous:
+	case t.OnMissing == MissingShared && why != doubtful:
 		return sharedKey, StoodIn
 	case !r.clientIP().IsValid():
 		t.warn(&t.warnedNoAddress, "requests have no client address, as on a unix socket, so they share one count; set trusted_proxies_unix or another key")
@@ -294,6 +371,9 @@ func (t *Template) FromValues(values []string) (Key, error) {
 	normal := make([]string, len(values))
 	for i, p := range t.parts {
 		normal[i] = t.normal(&p, values[i])
+		if k, err := t.FromAddress(values[i]); err == nil && p.isHeader(viewerAddress) {
+			normal[i] = k.String()
+		}
 		if p.isAddress() {
 			k, err := t.FromAddress(values[i])
 			if err != nil || len(t.parts) == 1 {

@@ -42,7 +42,7 @@ func New(p Policy, state *State, overrides *override.Table, shared backend.Share
 	l := &Limiter{Policy: p, Overrides: overrides, state: state}
 	counts := memory.Store{Table: state.Table, MaxBytes: p.MaxBytes, Evicted: hooks.Evicted}
 	if shared == nil {
-		l.local = &backend.Local{Store: counts}
+		l.local = &backend.Local{Store: counts, Forgiven: state.shared.Forgiven}
 		l.backend = l.local
 		return l
 	}

@@ -133,13 +133,13 @@ func (r *Reservation) freeSlot() {
 	r.limiter.Reconsider(r.key)
 }
 
-// Forgive gives back the charge, and clears the key's settled usage too.
+// Forgive gives back the charge, and clears the key's settled usage too, at most once in its longest window.
 func (r *Reservation) Forgive() (d decision.Decision, known bool) {
 	if r.settled {
 		return d, false
 	}
-	if d, known = r.Settle(0); known && !d.HasUsage() {
-		return d, true
+	if d, known = r.Settle(0); known && !d.HasUsage() || !r.backend.ClaimForgiveness(r.key, r.limits) {
+		return d, known
 	}
 	defer r.limiter.Reconsider(r.key)
 	c := backend.NewCall(store.Op{Kind: store.Forgive, Key: r.key, Limits: r.limits, Cost: 1, Tracking: new(store.Tracking)})

@@ -86,7 +86,7 @@ func TestKeysAreAZones(t *testing.T) {
 		"--key {remote_host}":                             "10.0.0.1=4",
 		"--key {host}{path}":                              "example.com /=2, example.com /a=2",
 		"--key {http.request.orig_uri.path}":              "/=2, /a=2",
-		"--key {header.x-api-key}":                        `192.0.2.2=1, 2001:db8::/64=1, k\x1b[2J=1`,
+		"--key {header.x-api-key}":                        `2001:db8::/64=1, k\x1b[2J=1`,
 		"--key {query.id} --on-missing-key SKIP":          "7=1",
 		"--key {cookie.sid} --on-missing-key shared":      "(missing)=3, s1=1",
 		"--key {vars.tenant} --on-missing-key reject":     "t1=1",
@@ -96,7 +96,7 @@ func TestKeysAreAZones(t *testing.T) {
 	}
 
 	r := replayed(t, log, "--key {header.X-Api-Key}")
-	expect(t, "requests, missing, redacted", [3]int64{r.Requests, r.MissingKey, r.RedactedKey}, [3]int64{3, 2, 1})
+	expect(t, "requests, missing, redacted", [3]int64{r.Requests, r.MissingKey, r.RedactedKey}, [3]int64{2, 2, 1})
 }
 
 func TestKeysAreFingerprintsByDefault(t *testing.T) {

@@ -41,7 +41,7 @@ var (
 )
 
 var bodyReasons = map[body.Problem]*Reason{
-	body.Unclear:  {"invalid_body", "about:blank", "Bad Request", http.StatusBadRequest, "The request's body is malformed or compressed, or gives a field in more than one way"},
+	body.Unclear:  {"invalid_body", "about:blank", "Bad Request", http.StatusBadRequest, "The request's body is malformed or compressed, or gives a field in a list or in more than one way"},
 	body.TooLarge: {"body_too_large", "about:blank", "Content Too Large", http.StatusRequestEntityTooLarge, "The request's body is too large"},
 	body.TooSlow:  {"body_timeout", "about:blank", "Request Timeout", http.StatusRequestTimeout, "The request's body did not arrive in time"},
 	body.NoRoom:   Unavailable,

@@ -46,6 +46,14 @@ func (f *Findings) IsSetTooLate(placeholder string) bool {
 	return covers(f.setAfter, placeholder) && !covers(f.maySetBefore, placeholder)
 }
 
+// IsCopiedTooLate reports whether it is forward_auth that does.
+func (f *Findings) IsCopiedTooLate(placeholder string) bool {
+	return f.IsSetTooLate(placeholder) && covers(f.setAfter, fromResponse+placeholder)
+}
+
+// fromResponse comes before a name in setAfter that is set in the routes of a response.
+const fromResponse = "response:"
+
 // covers takes names in lower case, which may have a * as Caddy's header deletions do.
 func covers(names []string, placeholder string) bool {
 	placeholder = strings.ToLower(placeholder)

@@ -45,6 +45,8 @@ func either(a, b predicate) predicate {
 type scope struct {
 	after     predicate // whether a request meets a limiter once it has left
 	responder Responder
+
+	mayBeRewritten bool // by any handler of the server
 }
 
 // lookAhead goes through routes from the last to the first, and tells each limiter what can follow it.
@@ -57,9 +59,11 @@ func lookAhead(routes routeList, outer scope) predicate {
 			after = either(later.outside(r.Group), outer.after)
 		}
 		for _, h := range slices.Backward(r.handlers) {
-			inside = either(h.lookAhead(scope{either(inside, after), outer.responder}), inside)
+			inside = either(h.lookAhead(scope{either(inside, after), outer.responder, outer.mayBeRewritten}), inside)
 		}
-		later.prepend(r, inside)
+		if !r.isSecond || outer.mayBeRewritten {
+			later.prepend(r, inside)
+		}
 	}
 	return later.outside("")
 }
@@ -70,10 +74,10 @@ func (h handler) lookAhead(outer scope) (inside predicate) {
 		// The routes of a response are past the backend, so their limiters follow none that is before it.
 		switch h.responder {
 		case ReverseProxy: // its routes can go on to the next handler, as forward_auth's do
-			lookAhead(b.routes, scope{outer.after, ReverseProxy})
+			lookAhead(b.routes, scope{outer.after, ReverseProxy, outer.mayBeRewritten})
 			changesRequest = changesRequest || b.routes.contains(rewrites)
 		case Intercept:
-			lookAhead(b.routes, scope{nil, Intercept})
+			lookAhead(b.routes, scope{nil, Intercept, outer.mayBeRewritten})
 		default:
 			inside = either(inside, lookAhead(b.routes, outer))
 		}
@@ -153,7 +157,7 @@ func stableMatchers(sets caddyhttp.MatcherSets) (kept caddyhttp.MatcherSets, who
 // handler that rewrites the request can change its answer.
 func isStable(matcher any) bool {
 	switch m := matcher.(type) {
-	case *caddyhttp.MatchPath, *caddyhttp.MatchHost, *caddyhttp.MatchMethod, *caddyhttp.MatchQuery:
+	case *caddyhttp.MatchPath, *MatchOriginalPath, *caddyhttp.MatchHost, *caddyhttp.MatchMethod, *caddyhttp.MatchQuery:
 		return !strings.Contains(fmt.Sprint(m), "{") // any handler can set a placeholder
 	case *caddyhttp.MatchClientIP, *caddyhttp.MatchRemoteIP:
 		return true

@@ -47,6 +47,9 @@ func (req simulatedRequest) setting(placeholder string, meantForLimiters bool) s
 	req.set, req.maySet = union(req.set, names), union(req.maySet, names)
 	if meantForLimiters && req.obstacle == nil {
 		req.passed.noteSetAfter(names[0])
+		if req.responding {
+			req.passed.noteSetAfter(fromResponse + names[0])
+		}
 	}
 	return req
 }

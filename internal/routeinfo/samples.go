@@ -34,6 +34,9 @@ func samplesFor(routes routeList, stepsLeft *int) []sample {
 	}
 	patterns, rewrites, length := []string{"/*"}, routes.contains(func(h handler) bool { return h.name == "rewrite" }), 0
 	routes.walk(nil, func(r route, within []caddyhttp.MatcherSets) {
+		if r.isSecond {
+			return
+		}
 		length++
 		for _, pattern := range patternsOf(r.MatcherSets) {
 			spellings := []string{pattern}

@@ -108,7 +108,11 @@ func (req simulatedRequest) throughRoutes(routes routeList) simulatedRequest {
 	groupRan := map[string]matchResult{}
 	for _, route := range routes {
 		matches, ran := req.matches(route.MatcherSets), groupRan[route.Group]
+		if route.hasSecond && req.path != req.asked {
+			matches = max(matches, req.unrewritten().matches(route.MatcherSets))
+		}
 		switch {
+		case route.isSecond:
 		case matches == no && req.path != req.asked && req.unrewritten().matches(route.MatcherSets) != no:
 			req.unrewritten().stoppedBy(Obstacle{RewrittenTo: req.shownPath()}).throughRoute(route)
 		case matches == no:

@@ -6,7 +6,9 @@ import (
 	"cmp"
 	"maps"
 	"net/http"
+	"reflect"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/caddyserver/caddy/v2"
@@ -30,6 +32,10 @@ type Place struct {
 	// AccessLogs is whether its server writes any.
 	AccessLogs bool
 
+	// TrustsForwardedFor is whether its server takes a client's address from the start of
+	// X-Forwarded-For, which the client can write.
+	TrustsForwardedFor bool
+
 	// HandlesError reports whether the error routes of a request's site handle a status.
 	HandlesError func(r *http.Request, status int) bool
 
@@ -39,9 +45,11 @@ type Place struct {
 
 	// These are worked out from the tree.
 	inTree          bool
+	isSecond        bool
 	meetsAnother    predicate
 	responder       Responder
 	deferredCaching []string
+	deferredSharing []deferredHeader
 	errorRoutes     routeList // of enclosingErrors
 	findings        Findings
 }
@@ -71,6 +79,7 @@ func (s *Survey) Locate(ctx caddy.Context, limiter caddyhttp.MiddlewareHandler) 
 	if config := serverOf(ctx); config != nil {
 		s.servers[config] = cmp.Or(s.servers[config], p.server)
 		p.server, p.AccessLogs = s.servers[config], config.Logs != nil
+		p.TrustsForwardedFor = trustsForwardedFor(config)
 	}
 	s.places[limiter] = p
 	return p
@@ -89,8 +98,9 @@ func (s *Survey) build() {
 		srv.routes = slices.Concat(routes, errors)
 		srv.sites, srv.hasSite = sitesOf(routes)
 		srv.errorSites, _ = sitesOf(errors)
-		lookAhead(routes, scope{})
-		lookAhead(errors, scope{})
+		outermost := scope{mayBeRewritten: srv.routes.contains(rewrites)}
+		lookAhead(routes, outermost)
+		lookAhead(errors, outermost)
 		findDeferredCaching(srv.sites)
 	}
 	// A limiter in another module's own routes could follow any other.
@@ -109,6 +119,13 @@ func (s *Survey) build() {
 func (s *Survey) IsComplete() bool {
 	s.built.Do(s.build)
 	return !s.incomplete
+}
+
+func trustsForwardedFor(server *caddyhttp.Server) bool {
+	// Caddy has cleared the exported field by now.
+	proxies := reflect.ValueOf(server).Elem().FieldByName("trustedProxies")
+	return proxies.IsValid() && !proxies.IsZero() && server.TrustedProxiesStrict == 0 &&
+		slices.ContainsFunc(server.ClientIPHeaders, func(name string) bool { return strings.EqualFold(name, "X-Forwarded-For") })
 }
 
 // serverOf returns nil if the handler is provisioned outside a server.

@@ -27,6 +27,9 @@ type routeList []route
 type route struct {
 	*caddyhttp.Route
 	handlers []handler
+
+	// A limiter's route may have a second, for requests that were rewritten away from its paths.
+	hasSecond, isSecond bool
 }
 
 type handler struct {
@@ -60,6 +63,7 @@ func (b *builder) routes(routes caddyhttp.RouteList) routeList {
 			list[i].handlers = append(list[i].handlers, b.handler(module))
 		}
 	}
+	list.pairRoutes()
 	return list
 }
 

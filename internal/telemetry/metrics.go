@@ -37,6 +37,7 @@ type History struct {
 	decisions                           [len(verdictNames)]prometheus.Counter
 	nearMisses, bans, errors, fallbacks prometheus.Counter
 	leased, leasedAfterWait, losses     prometheus.Counter
+	missingKeys                         prometheus.Counter
 	latency, waits                      prometheus.Histogram
 
 	mu       sync.Mutex
@@ -51,6 +52,7 @@ func NewHistory(zone string) *History {
 	}
 	h.nearMisses = h.counter("near_misses_total", "Requests allowed with at most 5% of a limit left.")
 	h.bans = h.counter("bans_total", "Bans begun on this node.")
+	h.missingKeys = h.counter("missing_keys_total", "Requests that lacked the zone's key.")
 	h.errors = h.counter("store_errors_total", "Calls to the shared store that failed or gave way to a backlog.")
 	h.fallbacks = h.counter("fallback_decisions_total", "Requests decided without the shared store.")
 	h.losses = h.counter("store_losses_total", "Times that the shared store was found to have lost the zone's data.")
@@ -88,9 +90,7 @@ func (h *History) refusalsBy(window string) prometheus.Counter {
 // Decisions returns how many requests the zone has decided on this node, and how many of them it refused or would have.
 func (r *Reporter) Decisions() (decided, refused int64) {
 	for verdict, counter := range r.history.decisions {
-		var m dto.Metric
-		_ = counter.Write(&m) // reading a counter never fails
-		n := int64(m.GetCounter().GetValue())
+		n := valueOf(counter)
 		decided += n
 		if Verdict(verdict) != Allowed {
 			refused += n
@@ -98,6 +98,18 @@ func (r *Reporter) Decisions() (decided, refused int64) {
 	}
 	return decided, refused
 }
+
+// MissingKeys returns how many requests have lacked the zone's key on this node.
+func (r *Reporter) MissingKeys() int64 { return valueOf(r.history.missingKeys) }
+
+func valueOf(counter prometheus.Counter) int64 {
+	var m dto.Metric
+	_ = counter.Write(&m) // reading a counter never fails
+	return int64(m.GetCounter().GetValue())
+}
+
+// KeyMissing reports a request that lacks the zone's key.
+func (h *History) KeyMissing() { h.missingKeys.Inc() }
 
 // StoreAnswered reports a call to the shared store, or one that gave way to a backlog.
 func (h *History) StoreAnswered(took time.Duration, err error) {
@@ -148,7 +160,7 @@ func (*Reporter) Describe(chan<- *prometheus.Desc) {}
 // config, so the series of a removed zone or window go away with the old one.
 func (r *Reporter) Collect(metrics chan<- prometheus.Metric) {
 	h := r.history
-	for _, counter := range append(h.decisions[:], h.nearMisses, h.bans) {
+	for _, counter := range append(h.decisions[:], h.nearMisses, h.bans, h.missingKeys) {
 		metrics <- counter
 	}
 	for _, counter := range *r.refusals.Load() {

@@ -55,7 +55,7 @@ type Fixture struct {
 func New(t testing.TB) *Fixture {
 	// Caddy may still be cleaning its storage when a short test ends, which would fail t.TempDir.
 	f := &Fixture{TB: t, Dir: testserver.Dir(t), Address: testserver.Address(testserver.Port(t)), Dump: func() string { return "" }}
-	f.Proxies = "trusted_proxies static 10.0.0.1/32"
+	f.Proxies = "trusted_proxies static 10.0.0.1/32\ntrusted_proxies_strict"
 	f.At(0)
 	f.useNewDataDirectory()
 	return f

@@ -21,9 +21,9 @@ func (z *Zone) NewLookup(option string, p key.Placeholder) *Lookup {
 	case p == "":
 		return nil
 	case p.Misspelling() != "":
-		z.Logger.Warn(reads + ", " + p.Misspelling())
+		z.WarnOnce(reads + ", " + p.Misspelling())
 	case strings.HasPrefix(string(p), "http.response."):
-		z.Logger.Warn(reads + " before there is a response; for a cost that the response states, use cost_header")
+		z.WarnOnce(reads + " before there is a response; for a cost that the response states, use cost_header")
 	}
 	return &Lookup{p, sync.OnceFunc(func() {
 		z.Logger.Warn(reads + ", which is unknown when the limiter runs; if authentication sets it, put that and then sliding_ratelimit inside route { }")
@@ -37,6 +37,13 @@ func (l *Lookup) Value(from key.Values) string {
 		l.warnUnknown()
 	}
 	return value
+}
+
+// WarnOnce is for a warning that several of the zone's handlers may give.
+func (z *Zone) WarnOnce(message string) {
+	if _, given := z.warned.LoadOrStore(message, nil); !given {
+		z.Logger.Warn(message)
+	}
 }
 
 // warningThrottle bounds a warning of values that cannot be used, since clients may bring them.

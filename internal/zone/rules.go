@@ -52,6 +52,11 @@ func (r *Rules) BodyFields(cost key.Placeholder) []*body.Field {
 	return key.BodyFields(append(r.Key.Placeholders(), r.PlanBy, cost)...)
 }
 
+// ReadsAddress reports whether a client's address decides its key, its plan or whether it is counted.
+func (r *Rules) ReadsAddress() bool {
+	return r.Key.ReadsClientIP() || r.PlanBy == key.ClientIP || len(r.Exempt) > 0
+}
+
 // HasSlots reports whether any rate is concurrent.
 func (r *Rules) HasSlots() bool { return slices.Contains(r.Sizes(), store.Concurrent) }
 
@@ -60,9 +65,6 @@ func (r *Rules) warnings() []string {
 	warnings := r.Key.Warnings()
 	if _, listed := r.Plans["default"]; listed {
 		warnings = append(warnings, "the plan named default is only for the value default; unlisted values get the zone's own rates")
-	}
-	if len(r.ResetOn) > 0 && r.Key.String() == key.Default {
-		warnings = append(warnings, "with reset_on and the address as the key, a guesser clears its failures by logging in to an account of its own; use a key such as {body.username}")
 	}
 	windows := slices.DeleteFunc(r.Sizes(), func(size int64) bool { return size == store.Concurrent })
 	punishes := r.HasBans() && r.Count != limiter.CountStatus || r.Count == limiter.CountAttempts

@@ -4,6 +4,7 @@ package zone
 
 import (
 	"net/netip"
+	"sync"
 
 	"go.uber.org/zap"
 
@@ -38,6 +39,8 @@ type Zone struct {
 	badRates, badCosts, evictions, drops warningThrottle
 	clock                                func() int64
 	history                              *telemetry.History
+	warned                               sync.Map // has each message as a key
+	traffic                              traffic
 	stopProbing                          func()
 	saveChange                           func() error
 }
@@ -80,6 +83,8 @@ func New(name string, rules *Rules, r Resources) *Zone {
 		gauges.Up, gauges.Journal, z.stopProbing = z.StoreUp, r.State.Journal().Stats, r.Shared.Serve(z.keyspace())
 	}
 	z.Reporter = telemetry.NewReporter(r.History, r.Output, gauges, z.Sizes(), r.Clock)
+	z.traffic.readsAddress = z.ReadsAddress()
+	z.traffic.decidedBefore, _ = z.Reporter.Decisions()
 	z.makePlans()
 	for _, prefix := range z.Exempt {
 		z.exempt.Insert(prefix, struct{}{})
@@ -135,7 +140,7 @@ func (z *Zone) warnOfDrop(cause error) {
 }
 
 func (z *Zone) reportLateBan(digest store.Key, address netip.Prefix, d decision.Decision) {
-	z.Reporter.Banned(z.Observe, &d, new(key.Stored(digest, address)), address.Addr())
+	z.Reporter.Banned(z.Observe, &d, new(z.Key.ForLog(key.Stored(digest, address))), address.Addr())
 }
 
 func (z *Zone) keyspace() shared.Keyspace {

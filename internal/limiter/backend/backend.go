@@ -29,6 +29,9 @@ type Backend interface {
 	// Address returns the address that a key's ban has kept, or the zero Prefix.
 	Address(key store.Key, limits *store.Limits) netip.Prefix
 
+	// ClaimForgiveness reports whether a key's failures may be cleared now, and if so notes that they are.
+	ClaimForgiveness(key store.Key, limits *store.Limits) bool
+
 	// InDoubt reports whether usage that looks settled may yet be given back.
 	InDoubt(key store.Key) bool
 }

@@ -11,6 +11,8 @@ import (
 // Local counts in this node's memory, and never fails.
 type Local struct {
 	memory.Store
+	Forgiven *Forgiven
+
 	behind *Remote // whose fallback it is, if any
 }
 
@@ -35,6 +37,7 @@ func (l *Local) Peek(key store.Key, limits *store.Limits, cost int64, _ bool) (d
 
 // Reset implements Backend.
 func (l *Local) Reset(key store.Key, limits *store.Limits) error {
+	l.Forgiven.until.Delete(key)
 	return l.Do(&store.Op{Kind: store.Reset, Key: key, Limits: limits}, new(store.Result))
 }
 

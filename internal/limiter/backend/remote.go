@@ -68,7 +68,7 @@ type Hooks struct {
 // Close it when the config is unloaded.
 func NewRemote(s SharedStore, state State, fallback memory.Store, o Options) *Remote {
 	r := &Remote{SharedStore: s, State: state, Options: o}
-	r.Fallback = &Local{Store: fallback, behind: r}
+	r.Fallback = &Local{Store: fallback, Forgiven: state.Forgiven, behind: r}
 	r.Journal.attach(r)
 	return r
 }
@@ -182,10 +182,10 @@ func (r *Remote) Reset(key store.Key, limits *store.Limits) error {
 	r.Journal.forgetCharges(key)
 	r.lastReadings.keys.Delete(key)
 	_ = r.Fallback.Reset(key, limits)
-	if err := r.Do(&store.Op{Kind: store.Reset, Key: key, Limits: limits}, new(store.Result)); err != nil || limits.NoBans {
+	if err := r.Do(&store.Op{Kind: store.Reset, Key: key, Limits: limits}, new(store.Result)); err != nil {
 		return err
 	}
-	_, err := r.metadata(key, limits, store.MetadataOp{Names: []string{store.AddressName, store.HistoryName}, Writes: make([]store.Write, 2)})
+	_, err := r.metadata(key, limits, store.MetadataOp{Names: []string{store.AddressName, store.HistoryName, forgivenName}, Writes: make([]store.Write, 3)})
 	if _, denied := errors.AsType[shared.Denied](err); denied {
 		return nil // a user with no right to metadata has written none
 	}
@@ -194,16 +194,15 @@ func (r *Remote) Reset(key store.Key, limits *store.Limits) error {
 
 // Address implements Backend.
 func (r *Remote) Address(key store.Key, limits *store.Limits) (address netip.Prefix) {
-	if texts, err := r.metadata(key, limits, store.MetadataOp{Names: []string{store.AddressName}}); err == nil {
-		address, _ = netip.ParsePrefix(texts[0])
+	if found, err := r.metadata(key, limits, store.MetadataOp{Names: []string{store.AddressName}}); err == nil {
+		address, _ = netip.ParsePrefix(found.Texts[0])
 	}
 	return address
 }
 
-func (r *Remote) metadata(key store.Key, limits *store.Limits, op store.MetadataOp) (texts []string, err error) {
-	var result store.Result
+func (r *Remote) metadata(key store.Key, limits *store.Limits, op store.MetadataOp) (result store.Result, err error) {
 	err = r.SharedStore.Do(&store.Op{Kind: store.Metadata, Key: key, Limits: limits, Metadata: &op}, &result)
-	return result.Texts, err
+	return result, err
 }
 
 // Source implements Backend.

@@ -2,10 +2,11 @@ package backend
 
 import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 
-// State is what a node keeps for a zone's shared store from one config to the next.
+// State is what a node keeps for a zone beside its counts, from one config to the next.
 type State struct {
-	Cache   *Cache
-	Journal *Journal
+	Cache    *Cache
+	Journal  *Journal
+	Forgiven *Forgiven
 
 	lastReadings *lastReadings
 	clock        func() int64
@@ -15,6 +16,7 @@ type State struct {
 func NewState(budget *keymap.Budget, clock func() int64) State {
 	s := State{Cache: newCache(budget, clock), Journal: &Journal{clock: clock}, lastReadings: &lastReadings{clock: clock}, clock: clock}
 	s.Journal.changes.Budget, s.lastReadings.keys.Budget = budget.Part(), budget.Part()
+	s.Forgiven = &Forgiven{until: keymap.Map[int64]{Budget: budget.Part()}, clock: clock}
 	return s
 }
 
@@ -22,5 +24,6 @@ func NewState(budget *keymap.Budget, clock func() int64) State {
 func (s State) Sweep() {
 	s.Cache.sweep()
 	s.Journal.sweep()
+	s.Forgiven.sweep()
 	s.lastReadings.keys.Sweep(s.lastReadings.isStale)
 }
