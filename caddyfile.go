@@ -2,7 +2,6 @@ package slidingratelimit
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -203,11 +202,7 @@ func parseDirective(helper httpcaddyfile.Helper) ([]httpcaddyfile.ConfigValue, e
 		return nil, p.Locate(err)
 	}
 	routes := helper.NewRoute(matcher, h)
-	if paths := matcher["path"]; paths != nil {
-		// Widening the first route would change how Caddy sorts it, and widen the neighbours that
-		// Caddy merges it with. The path * sorts the second after all limiters with a path of their own.
-		second := maps.Clone(matcher)
-		second["path"], second[routeinfo.OriginalPathName] = json.RawMessage(`["*"]`), paths
+	if second := routeinfo.SecondMatcher(matcher); second != nil {
 		routes = append(routes, helper.NewRoute(second, h)...)
 	}
 	return routes, nil

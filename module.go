@@ -22,7 +22,7 @@ func init() {
 	caddy.RegisterModule(new(UsageHandler))
 	caddy.RegisterModule(new(app))
 	caddy.RegisterModule(adminAPI{})
-	caddy.RegisterModule(routeinfo.MatchOriginalPath{})
+	caddy.RegisterModule(new(routeinfo.MatchOriginalPath))
 	caddy.RegisterModule(routeinfo.CheckHandler{})
 
 	httpcaddyfile.RegisterDirective(moduleName, parseDirective)

@@ -16,7 +16,8 @@ import (
 
 // These tests keep the default timeout, and so repeat an operator's change until the store takes it.
 
-func (n *node) mustBan(zone, key string) {
+func (n *node) mustBanSpammer(zone string) {
+	const key = "spammer"
 	n.t.Helper()
 	n.await("the store to ban "+key, func() bool {
 		return n.admin(http.MethodPost, "/sliding_ratelimit/zones/"+zone+"/ban", fmt.Sprintf(`{"key": %q, "for": "1h"}`, key)).status == http.StatusOK
@@ -39,7 +40,7 @@ func TestAPaidAPIKeepsItsMonthAndItsBansOverARestart(t *testing.T) {
 	}
 	n := startCaddy(t, site())
 	n.expect("/api", slices.Repeat([]int{200}, 30), "X-Key", "ada", "X-Rates", "50/1s 2000000/calendar-month")
-	n.mustBan("api", "spammer")
+	n.mustBanSpammer("api")
 	restart := func(when string) {
 		n.terminate()
 		n.startAgain()
@@ -62,7 +63,7 @@ func TestAnOperatorsBanHoldsOnANodeThatRestartsDuringAnOutage(t *testing.T) {
 	s := ownServers["redis"](t)
 	site := zoneAt("api", "100/1m", s.block())
 	f := fleet{startCaddy(t, site), startCaddy(t, site)}
-	f[0].mustBan("api", "spammer")
+	f[0].mustBanSpammer("api")
 	if f[1].stored("api", "spammer").OperatorBan == nil {
 		t.Fatal("the other node has not heard of the ban")
 	}
@@ -129,7 +130,7 @@ func TestAPostgresCrashEmptiesOnlyATableThatIsToStayUnlogged(t *testing.T) {
 	s.postgres.Await("p", "SELECT relpersistence FROM pg_class WHERE relname = 'converted'")
 	// A ban waits for the disk, which then has the usage from before it too.
 	for _, zone := range zones {
-		n.mustBan(zone, "spammer")
+		n.mustBanSpammer(zone)
 	}
 
 	crashPostgres(t, s.postgres)
@@ -150,7 +151,7 @@ func TestAnIdleNodePutsABanBackWhenRedisRestartsEmpty(t *testing.T) {
 	redis := testserver.StartRedis(t)
 	site := zoneAt("api", "100/1m", redisServer(redis).block())
 	n := startCaddy(t, site)
-	n.mustBan("api", "spammer")
+	n.mustBanSpammer("api")
 
 	redis.Kill()
 	redis.Start()

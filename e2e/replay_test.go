@@ -88,7 +88,9 @@ func testReplay(t *testing.T, logDirective string) {
 // The server trusts its sender, and its log is then made to read as if it had not.
 func TestReplayFindsTheClientThatCaddyFinds(t *testing.T) {
 	t.Parallel()
-	n := startCaddy(t, "log\nrespond ok")
+	n := startCaddyWith(t, func(n *node) string {
+		return strings.Replace(n.caddyfile("log\nrespond ok"), "trusted_proxies_strict", "", 1)
+	})
 	forwarded := [][]string{
 		{"192.0.2.1"}, {"192.0.2.2, 10.0.0.1"}, {"unknown , 192.0.2.3"}, {"192.0.2.4:4711"}, {"unknown, 192.0.2.5:4711"},
 		{"[2001:db8::1]:4711"}, {"fe80::1%eth0"}, {"::ffff:192.0.2.6"}, {"unknown", "192.0.2.7"}, {"unknown"}, {},

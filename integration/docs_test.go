@@ -180,7 +180,7 @@ var recipes = map[string]func(f *fixture){
 		}
 		f.Expect("200", "/login?username=ada")
 		f.posts("429", "/login", "username=ada").Has("Retry-After", "600")
-		f.posts("400", "/login?username=ada", "password=guess")
+		f.posts("200", "/2fa/login", "code=123456")
 		respelled := newPost("/login/", "username=ada")
 		respelled.Method = "post"
 		equal(f, "another spelling of the request", f.Serve(respelled).Code, 429)

@@ -81,6 +81,7 @@ func TestIgnoreAccentsMakesOneKeyOfWhatMySQLTakesForOne(t *testing.T) {
 	for _, name := range []string{"áda", "ADÀ", "a\u200bda", "a\u0301\u00adda ", "ａda\ufe0f", "Á" + strings.Repeat("\u200d", 9000) + "da"} {
 		f.posts("429", "/?user=Ada", "user="+url.QueryEscape(name))
 	}
+	f.posts("429", "/", "user=ađa")
 	f.posts("200", "/", "user=a+da")
 }
 
@@ -109,6 +110,13 @@ func TestALimitersPathKeepsItsPlaceAndItsNeighboursTheirs(t *testing.T) {
 
 	f.Load(zoneOf("site", "9/1m") + zoneOf("short", "/a* 5/1m") + zoneOf("long", "/a/login 9/1m"))
 	f.Expect("200", "/a/login", "from", "192.0.2.2").Has("RateLimit", `"long";r=8;t=60, "short";r=4;t=60, "site";r=8;t=60`)
+}
+
+func TestWhatAMatcherLeavesOutStaysOutAfterARewrite(t *testing.T) {
+	f := newFixture(t)
+	f.Load(blockOf("@api", "path /api/*", "not path /api/health") + zoneOf("z", "@api 2/1m") + "uri strip_prefix /api")
+	f.Expect("200*2 429", "/api/things")
+	f.Expect("200*3", "/api/health")
 }
 
 func TestCaddysOwnSubrequestsAreNotCounted(t *testing.T) {

@@ -34,7 +34,7 @@ func NewField(name string) (*Field, error) {
 		return nil, fmt.Errorf("{%s%s} names no field; write it as in {body.username}, or {body.user.email} for a nested one", Prefix, name)
 	}
 	if i := slices.IndexFunc(path, selector.MatchString); i >= 0 {
-		return nil, fmt.Errorf("{%s%s} can match nothing, because of %s; a field is named by the keys of objects alone, as in {body.user.email}, and cannot be in a list", Prefix, name, path[i])
+		return nil, fmt.Errorf("{%s%s} cannot match JSON, because of %s; name a field by the keys of objects alone, as in {body.user.email}, or a form's a[1] as {body.a_1}", Prefix, name, path[i])
 	}
 	return &Field{name: name, path: path, flat: flattener.Replace(strings.Join(path, "_"))}, nil
 }

@@ -30,8 +30,11 @@ func foldAccents(text string) string {
 	if text = fold(dropIgnorable(text)); len(text) > longestFolded {
 		return text
 	}
-	return trim(norm.NFC.String(dropIgnorable(norm.NFD.String(text))))
+	return trim(norm.NFC.String(plainLetters.Replace(dropIgnorable(norm.NFD.String(text)))))
 }
+
+// plainLetters are for those that MySQL 8 takes for plain ones, though Unicode does not decompose them.
+var plainLetters = strings.NewReplacer("ø", "o", "ł", "l", "đ", "d", "ð", "d", "ħ", "h", "æ", "ae", "œ", "oe")
 
 func dropIgnorable(text string) string {
 	return strings.Map(func(r rune) rune {

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 
 	"github.com/dustin/go-humanize/english"
 
@@ -68,7 +67,6 @@ type Template struct {
 	parts []part // none in a global zone
 
 	warnedUnknown, warnedNoAddress sync.Once
-	sawPassword                    atomic.Bool
 }
 
 // Request is what a template reads.
@@ -275,9 +273,6 @@ func (t *Template) valuesKey(values []string) Key {
 			values[i], hasPassword = withoutPassword(values[i])
 		}
 	}
-	if hasPassword && !t.sawPassword.Load() {
-		t.sawPassword.Store(true)
-	}
 	switch {
 	case t.Show:
 		for i := range values {
@@ -299,9 +294,9 @@ func (t *Template) digestOf(values []string) store.Key {
 	return digest(data)
 }
 
-// ForLog returns a key that is known only by its fingerprint as a log may show it.
+// ForLog returns a key that is known only by its fingerprint as a log may show it. That may be the hash of a password.
 func (t *Template) ForLog(k Key) Key {
-	if k.isStored && !k.address.IsValid() && t.sawPassword.Load() {
+	if k.isStored && !k.address.IsValid() && slices.ContainsFunc(t.parts, func(p part) bool { return p.isHeader(authorization) }) {
 		k.label = "(credentials)"
 	}
 	return k

@@ -35,9 +35,9 @@ func (f *losingFleet) ban(b *Table, keys ...int) {
 	}
 }
 
-func (f *losingFleet) lift(b *Table, key int) {
+func (f *losingFleet) liftFirst(b *Table) {
 	f.Helper()
-	_, err := b.Lift(numbered(key))
+	_, err := b.Lift(numbered(1))
 	must(f.T, err)
 }
 
@@ -118,7 +118,7 @@ func TestTheNewestCopyWinsWhicheverComesFirst(t *testing.T) {
 			f.server.Do("flushall")
 			nodes := []*Table{f.node(hour), f.node(-hour)}
 			f.ban(nodes[0], 1)
-			f.lift(nodes[1], 1)
+			f.liftFirst(nodes[1])
 			f.ban(nodes[1], added...)
 			f.server.Do("flushall")
 			f.check(nodes[first], nodes[1-first])
@@ -144,7 +144,7 @@ func TestABanThatIsLiftedAfterItWasPutBackStaysLifted(t *testing.T) {
 	f.ban(a, 1, 2)
 	f.check(a, b)
 	f.server.Do("flushall")
-	f.lift(a, 1)
+	f.liftFirst(a)
 	f.bans([]int{2}, b, a)
 }
 
@@ -153,7 +153,7 @@ func TestAStoreThatGoesBackToAnOlderStateHasLostItsData(t *testing.T) {
 	b := f.node(0)
 	f.ban(b, 1)
 	f.server.Do("save")
-	f.lift(b, 1)
+	f.liftFirst(b)
 	f.ban(b, 2)
 	f.server.Kill()
 	f.server.Start()
@@ -166,7 +166,7 @@ func TestLiftingTheLastBanIsNoLoss(t *testing.T) {
 	f := newLosingFleet(t)
 	a, b := f.node(0), f.node(0)
 	for _, lift := range []func(){
-		func() { f.lift(a, 1) },
+		func() { f.liftFirst(a) },
 		// A release that knows of no marker deletes the index.
 		func() { f.write(a, pageName(1), ""); f.write(a, indexName, "") },
 	} {

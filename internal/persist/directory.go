@@ -50,10 +50,9 @@ func (d *Directory) takeFreeSet(create bool) error {
 		if _, notOpened := errors.AsType[*fs.PathError](err); notOpened {
 			return err
 		}
-		// A file system that has no locks can still keep one process's files.
 		if locked || err != nil {
 			d.lock = lock
-			return nil
+			return nil //nolint:nilerr // a file system that has no locks can still keep one process's files
 		}
 	}
 }

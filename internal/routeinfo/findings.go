@@ -51,7 +51,7 @@ func (f *Findings) IsCopiedTooLate(placeholder string) bool {
 	return f.IsSetTooLate(placeholder) && covers(f.setAfter, fromResponse+placeholder)
 }
 
-// fromResponse comes before a name in setAfter that is set in the routes of a response.
+// fromResponse comes before a name in setAfter that is copied from an upstream's response.
 const fromResponse = "response:"
 
 // covers takes names in lower case, which may have a * as Caddy's header deletions do.

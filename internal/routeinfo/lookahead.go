@@ -157,10 +157,12 @@ func stableMatchers(sets caddyhttp.MatcherSets) (kept caddyhttp.MatcherSets, who
 // handler that rewrites the request can change its answer.
 func isStable(matcher any) bool {
 	switch m := matcher.(type) {
-	case *caddyhttp.MatchPath, *MatchOriginalPath, *caddyhttp.MatchHost, *caddyhttp.MatchMethod, *caddyhttp.MatchQuery:
+	case *caddyhttp.MatchPath, *caddyhttp.MatchHost, *caddyhttp.MatchMethod, *caddyhttp.MatchQuery:
 		return !strings.Contains(fmt.Sprint(m), "{") // any handler can set a placeholder
 	case *caddyhttp.MatchClientIP, *caddyhttp.MatchRemoteIP:
 		return true
+	case *MatchOriginalPath:
+		return isStable(&m.Path) && (m.Not == nil || isStable(m.Not))
 	case *caddyhttp.MatchNot:
 		_, whole := stableMatchers(m.MatcherSets)
 		return whole

@@ -21,8 +21,11 @@ func (req simulatedRequest) withHeaders(h *headers.Handler) simulatedRequest {
 		}
 		for name, values := range h.Request.Set {
 			// A gateway may limit by the client's own credentials, and then swap them for the backend's.
-			describesClient := req.responding || clientPlaceholder.MatchString(strings.Join(values, ""))
-			req = req.setting(prefix+name, describesClient && !strings.EqualFold(name, "Authorization"))
+			value := strings.Join(values, "")
+			describesClient := (req.responding || clientPlaceholder.MatchString(value)) && !strings.EqualFold(name, "Authorization")
+			if req = req.setting(prefix+name, describesClient); describesClient && strings.Contains(value, string(ReverseProxy)+"header.") {
+				req = req.setting(fromResponse+prefix+name, true)
+			}
 		}
 	}
 	return req
@@ -47,9 +50,6 @@ func (req simulatedRequest) setting(placeholder string, meantForLimiters bool) s
 	req.set, req.maySet = union(req.set, names), union(req.maySet, names)
 	if meantForLimiters && req.obstacle == nil {
 		req.passed.noteSetAfter(names[0])
-		if req.responding {
-			req.passed.noteSetAfter(fromResponse + names[0])
-		}
 	}
 	return req
 }
