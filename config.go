@@ -83,7 +83,7 @@ type Handler struct {
 	IgnoreAccents bool `json:"ignore_accents,omitempty"`
 
 	// The most bytes of a body that are read for a field, from 1 KiB to 64 MiB. A larger
-	// body gets 413. Default: 1 MiB.
+	// body gets 413. Under `max_wait` so much is read ahead, to notice a client that leaves. Default: 1 MiB.
 	MaxBody *int64 `json:"max_body,omitempty"`
 
 	// What to do when a value of the key is empty or unknown: count by client
@@ -121,6 +121,8 @@ type Handler struct {
 	// The JSON fields of the response that add up to a request's true cost, such as
 	// `usage.credits`, or `llm` for the tokens that LLM servers report. They are read as the
 	// response streams by, and replace `cost` when it ends, even past the limit.
+	// Beside `llm`, other fields are for the replies that it does not know. With `llm`, a prompt
+	// whose usage is not reported is estimated, and calls that generate nothing are free.
 	CostBody []string `json:"cost_body,omitempty"`
 
 	// Which requests use up quota: those that `passed`, all `attempts` including
@@ -169,7 +171,7 @@ type Handler struct {
 
 	// How to refuse: with a `json` body, an RFC 9457 `problem`, an `html` page, the error of
 	// `openai`'s API, or an `error` for the error routes. Default: `auto`, which is `error`
-	// if those handle the status. Otherwise it is gRPC's own status for a gRPC call, `html`
+	// if those handle the status. Otherwise it is their own error for a gRPC or Connect call, `html`
 	// for a browser that loads a page, and else `json`.
 	Response string `json:"response,omitempty"`
 

@@ -228,8 +228,8 @@ func (h *Handler) resolveBody(c *setting.Checker, r *zone.Rules, o *httplimit.Op
 		c.Failf("rate_from", "a client could write its own rates into the body; use plan %s to pick among yours", r.RateFrom)
 	case key.BodyFields(r.ModeBy) != nil:
 		c.Failf("mode", "a client could write observe into the body; use a placeholder that it cannot set")
-	case h.MaxBody != nil && r.BodyFields(o.CostBy) == nil:
-		c.Failf("max_body", "it has no effect unless key, plan or cost reads a field such as {body.username}; to bound uploads, use Caddy's request_body")
+	case h.MaxBody != nil && r.BodyFields(o.CostBy) == nil && r.MaxWait == 0:
+		c.Failf("max_body", "it has no effect unless requests wait, or key, plan or cost reads a field such as {body.username}; to bound uploads, use Caddy's request_body")
 	}
 }
 

@@ -2,6 +2,8 @@ package main
 
 import (
 	"bytes"
+	"compress/gzip"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -58,9 +60,9 @@ func bodiesSuite(s *session) {
 
 func answerWith(reply http.HandlerFunc) { upstreamReply.Store(&reply) }
 
-func serve(server *caddyhttp.Server, body io.Reader) *flushCounter {
+func serve(server *caddyhttp.Server, body io.Reader, encoding ...string) *flushCounter {
 	r, w := httptest.NewRequest(http.MethodPost, "/", body), &flushCounter{discard: discard{http.Header{}}}
-	r.Header = http.Header{"Content-Type": {"application/json"}, "X-Key": {"key"}}
+	r.Header = http.Header{"Content-Type": {"application/json"}, "X-Key": {"key"}, "Content-Encoding": encoding}
 	server.ServeHTTP(w, r)
 	return w
 }
@@ -135,6 +137,21 @@ func largeBodies(s *session, byBody, metered *caddyhttp.Server) {
 			s.Fatalf("the upload got %d", status)
 		}
 	}
+	asJSON := func() io.Reader {
+		return io.MultiReader(strings.NewReader(`{"prompt": "`), bytes.NewReader(text), strings.NewReader(`"}`))
+	}
+	var compressed bytes.Buffer
+	compressor := gzip.NewWriter(&compressed)
+	_, err := io.Copy(compressor, asJSON())
+	s.check(errors.Join(err, compressor.Close()))
+	prompt := func(gzipped []byte) {
+		answerWith(func(_ http.ResponseWriter, r *http.Request) { _, _ = io.Copy(io.Discard, r.Body) })
+		if gzipped == nil {
+			serve(metered, asJSON())
+		} else {
+			serve(metered, bytes.NewReader(gzipped), "gzip")
+		}
+	}
 	heading("Bodies of 100 MB", "Case", "KiB allocated in all")
 	for _, c := range []struct {
 		name string
@@ -142,6 +159,8 @@ func largeBodies(s *session, byBody, metered *caddyhttp.Server) {
 	}{
 		{"A JSON reply", func() { reply(`{"text": "`, `", "usage": {"total_tokens": 7}}`) }},
 		{"One event", func() { reply(`data: {"text": "`, `", "usage": {"total_tokens": 7}}`+"\n\n") }},
+		{"A prompt", func() { prompt(nil) }},
+		{"A prompt in gzip", func() { prompt(compressed.Bytes()) }},
 		{"An upload that states its length", func() { upload(bytes.NewReader(text)) }},
 		{"An upload that does not", func() { upload(io.MultiReader(bytes.NewReader(text))) }},
 	} {

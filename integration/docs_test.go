@@ -287,11 +287,18 @@ var recipes = map[string]func(f *fixture){
 	"An LLM gateway": func(f *fixture) {
 		acme := []string{"Authorization", "Bearer key-of-acme"}
 		f.posts("401", "/v1/chat", `{"model": "large"}`, "Authorization", "Bearer guess")
-		f.posts("400", "/v1/chat", `{}`, acme...)
+		f.Expect("403", "/v1/responses", append(acme, "Sec-WebSocket-Version", "13")...)
+		f.posts("403", "/v1/messages/batches", `{}`, acme...)
+		f.posts("429", "/v1/responses", `{"background": true}`, acme...).Has("X-Should-Retry", "false")
+		f.posts("200", "/v1/chat?usage=1", gzipped(`{"background": false}`), append(acme, "Content-Encoding", "gzip")...)
+		f.posts("200", "/v1beta/models/large:generateContent?usage=1", `{"contents": []}`, "X-Api-Key", "key-of-acme")
+		f.posts("200", "/v1/responses/r/cancel", "", acme...)
+		f.Expect("200*40", "/v1/models", acme...)
 		refusal := f.posts("200*3 429", "/v1/chat?events=3&usage=15000", `{"model": "large"}`, acme...).Has("X-Should-Retry", "true")
 		equal(f, "whether the error is OpenAI's", strings.Contains(refusal.Body.String(), `"code":"rate_limit_exceeded"`), true)
+		f.At(2 * time.Minute)
 		f.posts("200*60 429", "/v1/chat?usage=10", `{"model": "small"}`, acme...).Has("RateLimit", `"requests";r=0;t=60`)
-		f.Expect("200", "/v1/models", acme...)
+		f.At(4 * time.Minute)
 
 		var held sync.WaitGroup
 		defer held.Wait()

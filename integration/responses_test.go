@@ -123,7 +123,7 @@ func TestRepliesForBrowsersAndLibraries(t *testing.T) {
 	f.Load(zones("response openai"))
 	f.Expect("429", "/short").Has("X-Should-Retry", "true", "Retry-After", "7").
 		Says(`{"error":{"message":"Rate limit reached. Try again in 7 seconds","type":"rate_limit_error","param":null,"code":"rate_limit_exceeded"}}`)
-	f.Expect("429", "/long").Has("X-Should-Retry", "false", "Retry-After", "61")
+	f.Expect("429", "/long").Has("X-Should-Retry", "true", "Retry-After", "61")
 	f.Expect("429", "/never").Has("X-Should-Retry", "false")
 	f.Expect("503", "/down").Says(`{"error":{"message":"Try again in 1 second","type":"server_error","param":null,"code":"limiter_unavailable"}}`)
 }

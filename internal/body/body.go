@@ -2,6 +2,7 @@
 package body
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net/http"
@@ -28,11 +29,6 @@ const (
 const DefaultMax, LargestMax = 1 << 20, 64 << 20
 
 const (
-	// A node holds no more than budget bytes of large bodies. A small one takes about what
-	// its connection does, and is not counted, so that uploads cannot lock out logins.
-	budget     = 256 << 20
-	smallBytes = 16 << 10
-
 	// A buffer grows with what has arrived, and not with what a client says will.
 	growth = 4
 
@@ -41,20 +37,18 @@ const (
 	bytesPerSecond = 100 << 10
 )
 
-var held atomic.Int64
-
 // Body stands in for a request's body, of which it has read the head.
 type Body struct {
 	rest io.ReadCloser
 
 	// mu guards the rest, since a proxy reads the body on a goroutine of its own.
-	mu       sync.Mutex
-	head     []byte
-	end      error // what rest gave after head, if anything
-	given    int   // how much of head has been read again
-	begun    bool  // whether anyone has begun to
-	reserved int64 // of the budget
-	answers  []answer
+	mu      sync.Mutex
+	head    []byte
+	end     error // what rest gave after head, if anything
+	given   int   // how much of head has been read again
+	begun   bool  // whether anyone has begun to
+	answers []answer
+	share
 }
 
 type answer struct {
@@ -149,38 +143,25 @@ func (b *Body) readMore(most, room int64) bool {
 	return true
 }
 
-func (b *Body) reserve(size, room int64) bool {
-	if held.Add(size-b.reserved) > room {
-		held.Add(b.reserved - size)
-		return false
-	}
-	b.reserved = size
-	return true
-}
-
-func (b *Body) releaseLocked() {
-	if b.reserved > 0 {
-		held.Add(-b.reserved)
-		b.reserved = 0
-	}
-}
-
 // Release gives back the body's part of the budget, once the request has been served.
 func (b *Body) Release() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.releaseLocked()
+	b.release()
 }
 
-// Value returns a field of a body that has been filled, or "" if it has none.
-func (b *Body) Value(r *http.Request, f *Field) (string, Problem) {
+// Value returns a field of a body that has been filled, or "" if it has none. most bounds the body once it is decoded.
+func (b *Body) Value(r *http.Request, f *Field, most int64) (string, Problem) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	i := slices.IndexFunc(b.answers, func(a answer) bool { return a.field.name == f.name && a.field.TrustsType == f.TrustsType })
 	if i < 0 {
 		a := answer{field: f}
 		if b.isWhole() && len(b.head) > 0 {
-			a.values, a.problem = f.valuesIn(r, b.head)
+			a.values, a.problem = b.valuesOf(r, f, most)
+		}
+		if a.problem != 0 && a.problem != Unclear {
+			return "", a.problem // another zone may allow more
 		}
 		i, b.answers = len(b.answers), append(b.answers, a)
 	}
@@ -188,6 +169,35 @@ func (b *Body) Value(r *http.Request, f *Field) (string, Problem) {
 		return "", problem
 	}
 	return f.oneOf(b.answers[i].values)
+}
+
+// valuesOf decodes a body only for a backend that goes by its headers. Another could find a form in the compressed bytes.
+func (b *Body) valuesOf(r *http.Request, f *Field, most int64) ([]string, Problem) {
+	if isAnyOf(r.Header["Content-Encoding"], "identity") {
+		return f.valuesIn(r, b.head)
+	}
+	decode := DecoderOf(r.Header)
+	if decode == nil || !f.TrustsType {
+		return nil, Unclear
+	}
+	reader, err := decode(bytes.NewReader(b.head))
+	if err != nil {
+		return nil, Unclear
+	}
+	decoded := &Body{rest: reader}
+	defer func() { _ = reader.Close(); decoded.release() }()
+	for decoded.end == nil && int64(len(decoded.head)) <= most {
+		if !decoded.readMore(most, budget) {
+			return nil, NoRoom
+		}
+	}
+	switch {
+	case int64(len(decoded.head)) > most:
+		return nil, TooLarge
+	case !decoded.isWhole():
+		return nil, Unclear
+	}
+	return f.valuesIn(r, decoded.head)
 }
 
 // Read gives what the body would have, a failure included.
@@ -209,7 +219,7 @@ func (b *Body) readHead(p []byte) (int, error) {
 	// A response may stream for minutes, so a large body is not kept for zones that might yet ask.
 	if len(b.head) > smallBytes {
 		b.head, b.given = nil, 0
-		b.releaseLocked()
+		b.release()
 	}
 	return n, b.end
 }

@@ -146,7 +146,7 @@ func valueOf(t *testing.T, r *http.Request, name, sent string) string {
 	if problem := b.Fill(r, LargestMax, nil); problem != 0 {
 		t.Fatal(problem)
 	}
-	value, problem := b.Value(r, field)
+	value, problem := b.Value(r, field, LargestMax)
 	if passed, err := io.ReadAll(r.Body); err != nil || string(passed) != sent {
 		t.Errorf("the backend got %.100q, %v", passed, err)
 	}

@@ -17,7 +17,7 @@ type Field struct {
 	path []string // in JSON
 	flat string   // in a form
 
-	// TrustsType says that the backend never reads JSON or multipart as a URL-encoded form.
+	// TrustsType says that the backend goes by the headers: it decodes a compressed body, and never reads JSON or multipart as a URL-encoded form.
 	TrustsType bool
 
 	// Fold, unless it is nil, gives one spelling to the values that count as the same.

@@ -76,7 +76,7 @@ func (f *Field) valuesIn(r *http.Request, body []byte) ([]string, Problem) {
 
 func (rs *readings) readBody(header http.Header, body []byte) error {
 	mediaType, boundary, err := rs.readType(header["Content-Type"])
-	if err != nil || !isAnyOf(header["Content-Encoding"], "identity") {
+	if err != nil {
 		return errUnclear
 	}
 	text := bytes.TrimLeft(bytes.TrimPrefix(body, []byte("\ufeff")), " \t\r\n")

@@ -3,8 +3,10 @@ package httplimit
 import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/body"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/reply"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
@@ -16,6 +18,7 @@ type zoneCheck struct {
 	plan    *zone.Plan
 	key     store.Key
 	cost    int64
+	keyText string // for the access log
 
 	decision   decision.Decision
 	reserved   *limiter.Reservation // nil if it has no slot, and its charge can never change
@@ -42,11 +45,29 @@ func (c *zoneCheck) styles() headers.Styles {
 	return c.handler.options.Styles
 }
 
+func (c *zoneCheck) noteKey(by *Handler, k *key.Key) {
+	if by.place.AccessLogs {
+		c.keyText = k.String()
+	}
+}
+
+// settledCost returns what the request has cost in the end.
+func (c *zoneCheck) settledCost() int64 {
+	if c.reserved != nil {
+		return c.reserved.Paid + c.reserved.Settled
+	}
+	return c.cost
+}
+
+func (c *zoneCheck) speaksOpenAI() bool {
+	return c.handler.options.Response == reply.OpenAI && !c.observing
+}
+
 // needsWatching reports whether anything is to be done when the headers leave: a charge
 // that others see as pending is to be closed, a single-valued field kept from an upstream's,
 // fields kept off a redirect or out of a cache, or the length of a response noted that holds a slot.
 func (c *zoneCheck) needsWatching() bool {
-	return c.styles() != 0 || c.reserved != nil && (c.handler.zone.Settles() || c.reserved.Unconfirmed() || c.reserved.HasSlot())
+	return c.styles() != 0 || c.speaksOpenAI() || c.reserved != nil && (c.handler.zone.Settles() || c.reserved.Unconfirmed() || c.reserved.HasSlot())
 }
 
 // markRefused gives a check whose decision does not pass its verdict, and its time to retry.

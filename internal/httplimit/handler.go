@@ -94,7 +94,10 @@ func (g *Group) NewHandler(options Options, place *routeinfo.Place) *Handler {
 	return h
 }
 
-func (h *Handler) cost(from key.Values) int64 {
+func (h *Handler) cost(r *http.Request, from key.Values) int64 {
+	if h.zone.CostBody.IsFree(r) {
+		return 0
+	}
 	if h.costOf == nil {
 		return h.options.Cost
 	}

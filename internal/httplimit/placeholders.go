@@ -9,6 +9,8 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 )
 
 const placeholderPrefix = "http." + moduleName + "."
@@ -55,11 +57,23 @@ func (s *requestState) MarshalLogObject(entry zapcore.ObjectEncoder) error {
 	if c == nil {
 		return nil
 	}
-	waited := zap.Skip()
-	if total := s.waited(); total > 0 {
-		waited = zap.Duration("waited", total)
+	// What a reply has cost is what an operator bills by.
+	for other := range s.checks {
+		if c.verdict == telemetry.Allowed && !c.handler.zone.LateCosts && other.handler.zone.LateCosts {
+			c = other
+		}
 	}
-	return entry.AddObject(moduleName, zap.DictObject(zap.String("zone", c.handler.zone.Name), zap.Stringer("decision", c.verdict), waited))
+	fields := []zap.Field{zap.String("zone", c.handler.zone.Name), zap.Stringer("decision", c.verdict)}
+	if c.decision.Outcome != decision.Keyless && c.problem == 0 {
+		fields = append(fields, zap.String("key", c.keyText))
+	}
+	if cost := c.settledCost(); cost != 1 && c.decision.Passes() {
+		fields = append(fields, zap.Int64("cost", cost))
+	}
+	if total := s.waited(); total > 0 {
+		fields = append(fields, zap.Duration("waited", total))
+	}
+	return entry.AddObject(moduleName, zap.DictObject(fields...))
 }
 
 // waited returns the time that the request has spent in the queues of all zones.

@@ -41,6 +41,7 @@ func (h *Handler) decidePlainly(s *requestState, r *http.Request, repl *caddy.Re
 		return nil
 	}
 	c.handler, c.plan, c.key, c.cost = h, z.OwnPlan(), k.Digest, h.options.Cost
+	c.noteKey(h, &k)
 	if !c.decision.Passes() {
 		c.markRefused(&h.options)
 	}

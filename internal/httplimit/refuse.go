@@ -10,6 +10,8 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/clock"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
@@ -30,6 +32,11 @@ func (h *Handler) refuse(w http.ResponseWriter, r *http.Request, c *zoneCheck, f
 		return caddyhttp.HandlerError{StatusCode: why.Status, Err: errors.New(why.Message())}
 	case format == reply.Problem:
 		why.Violated = c.violatedPolicies()
+	case format == reply.OpenAI && reason == reply.OverLimit && c.retryAfter > 0:
+		why.Wait = c.decision.Wait()
+		if d := &c.decision; !d.Banned() && d.Outcome == decision.Refused && calendar.IsSize(d.Cause().Size) {
+			why.QuotaReturns = time.UnixMilli(clock.Node()() + clock.Offset() + why.Wait).Round(time.Minute)
+		}
 	}
 	for _, name := range h.place.DeferredCaching() {
 		// The site's value will replace the field in its usual spelling. Caches join both lines, and no-store wins.

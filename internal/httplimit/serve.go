@@ -12,6 +12,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/meter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
@@ -39,15 +40,17 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		h.zone.NoteMissingKey(!counted)
 	}
 	if counted {
-		if body := h.newReadAhead(r); body != nil {
-			who.onWait = body.start
-			defer body.reading.Wait()
+		if h.zone.MaxWait > 0 && len(h.needs.fields) == 0 {
+			var ahead *body.Ahead
+			who.onWait = func() { ahead = body.ReadAhead(r, h.options.MaxBody) }
+			defer func() { ahead.Release() }()
 		}
 		c = h.decide(s, r, &who)
 	}
 	if c != nil && c.verdict == telemetry.Refused {
 		s.refundBefore(c)
 		s.writeFields(w.Header())
+		s.writeOpenAIFields(w.Header())
 		return h.refuse(w, r, c, who.values)
 	}
 
@@ -131,7 +134,8 @@ func (who *client) request() *limiter.Request {
 // unlimited, or has passed this zone already and owes it no more.
 func (h *Handler) decide(s *requestState, r *http.Request, who *client) *zoneCheck {
 	z, earlier, c := h.zone, s.find(h.zone, who.key.Digest), s.spare()
-	c.plan, c.key, c.cost = who.plan, who.key.Digest, h.cost(who.values)
+	c.plan, c.key, c.cost = who.plan, who.key.Digest, h.cost(r, who.values)
+	c.noteKey(h, &who.key)
 	c.problem, c.observing, c.pastBackend = who.problem, who.observing, h.isPastBackend(r)
 	asked := who.request()
 	asked.Refundable = z.isFollowed()
@@ -185,12 +189,16 @@ func (h *Handler) watch(s *requestState, c *zoneCheck, who *client, w http.Respo
 	if h.zone.Settles() {
 		watched.settlement = &settlement{key: who.key, address: key.ClientAddress(r), mayForgive: who.named && !isSafe(r.Method)}
 	}
-	if h.zone.CostBody != nil {
+	if fields := h.zone.CostBody; fields != nil && !fields.IsRead(r) {
+		if watched.settlement.isMetered = true; fields.IsLLM() {
+			watched.settlement.prompt, watched.settlement.isFree = meter.WatchPrompt(r), fields.IsFree(r)
+			defer watched.settlement.prompt.End()
+		}
 		defer askUncompressed(r)()
 		defer watched.responseEnded(false) // after a panic, which is how a proxy gives up on a response
 	}
 	err := next.ServeHTTP(watched, r)
-	watched.returned = true
+	watched.returned, watched.failure = true, err
 	watched.headersLeaving(statusOf(err))
 	watched.responseEnded(err == nil)
 	return err
@@ -212,6 +220,7 @@ func (w *watcher) headersLeaving(status int) {
 		s.writeFields(w.Header())
 	}
 	s.fields.KeepTighter(w.Header())
+	s.writeOpenAIFields(w.Header())
 	// A cache would show one client's quota to all.
 	if c.styles() != 0 && c.handler.place.IsForSharedCaches(w.request, status, w.Header()) && s.refuser() == nil {
 		s.fields.Write(w.Header(), nil)

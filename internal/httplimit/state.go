@@ -143,5 +143,19 @@ func (s *requestState) writeFields(h http.Header) {
 	s.fields.Write(h, reports)
 }
 
+// writeOpenAIFields has the zones with response openai describe the client's quota, in the place of the upstream's account.
+func (s *requestState) writeOpenAIFields(h http.Header) {
+	var fields headers.OpenAI
+	speaks := false
+	for c := range s.checks {
+		if speaks = speaks || c.speaksOpenAI(); c.speaksOpenAI() && c.styles() != 0 {
+			fields.Add(&c.decision, c.handler.zone.LateCosts)
+		}
+	}
+	if speaks {
+		fields.Write(h)
+	}
+}
+
 // String keeps keys out of anything that prints the request's variables.
 func (*requestState) String() string { return "" }

@@ -66,7 +66,7 @@ func (n *bodyNeeds) read(w http.ResponseWriter, r *http.Request, observing, tooL
 	b := bodyOf(r)
 	problem := b.Fill(r, n.most, interrupt)
 	for i := 0; i < len(n.fields) && problem == 0; i++ {
-		all.found[i], problem = b.Value(r, n.fields[i])
+		all.found[i], problem = b.Value(r, n.fields[i], n.most)
 		if problem != 0 || all.lacking == nil && i < n.inKey && strings.TrimSpace(all.found[i]) == "" {
 			all.lacking = n.fields[i]
 		}

@@ -33,6 +33,7 @@ type watcher struct {
 
 	settlement *settlement // nil unless the zone settles
 	returned   bool        // the handlers behind the zone have
+	failure    error       // what they returned
 
 	// unsent is what is left of the body's stated length, if the request holds a slot or is metered. Otherwise it is 0.
 	unsent int64

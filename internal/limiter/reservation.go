@@ -23,7 +23,8 @@ type Reservation struct {
 	address netip.Prefix
 
 	// Cost is what the request was taken with, and Paid what it had been charged before that.
-	Cost, Paid int64
+	// Settled is what has become of Cost.
+	Cost, Paid, Settled int64
 
 	// The charge is in backend, as part of a block if a lease has paid.
 	charged int64
@@ -43,7 +44,7 @@ type Reservation struct {
 // reserve takes over the charge and the slot of a request that passes. block and mirror may be nil.
 func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block, mirror *inflight.Record) *Reservation {
 	res := &Reservation{
-		limiter: l, key: r.Key, limits: r.Limits, address: r.Address, Cost: r.Cost, Paid: r.Paid,
+		limiter: l, key: r.Key, limits: r.Limits, address: r.Address, Cost: r.Cost, Paid: r.Paid, Settled: r.Cost,
 		settled: len(r.Limits.Windows) == 0, writeBack: c.WriteBack, mirror: mirror,
 	}
 	switch {
@@ -154,7 +155,7 @@ func (r *Reservation) settle(cost int64, matched bool) (d decision.Decision, kno
 	if r.settled {
 		return d, false
 	}
-	r.settled = true
+	r.settled, r.Settled = true, cost
 	r.writeBack.Charge(r.key, r.limits, cost)
 	mayBan := matched && r.limiter.HasBans()
 	if r.uncounted || cost == r.charged && !mayBan && !r.record.HasCharge() {

@@ -3,109 +3,151 @@ package meter
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
+	"unicode"
 )
 
 const maxPaths = 16
 
 // Fields are the JSON fields that add up to a cost.
 type Fields struct {
-	root  node
-	terms int
-	isLLM bool
 	words []string
+	root  node
+	terms int // how many numbers are kept
 
-	// endings are those of the fields' last names. Most events have none, and need no decoding.
-	endings []string
+	formulas []formula // of llm's APIs
+	own      []int     // the terms of the config's own paths
+	free     []string
+
+	// hints are parts of the fields' names. Most events have none, and need no decoding.
+	hints [][]byte
 }
 
-const endingBytes = 5
-
-// mayBeIn reports false for JSON that has none of the fields. A name can also be spelled with escapes.
-func (f *Fields) mayBeIn(json []byte) bool {
-	has := func(text string) bool { return bytes.Contains(json, []byte(text)) }
-	return slices.ContainsFunc(f.endings, has) || has(`\u`)
-}
-
-// String returns one spelling of the fields, which may be nil.
-func (f *Fields) String() string {
-	switch {
-	case f == nil:
-		return "none"
-	case f.isLLM:
-		return "llm"
-	}
-	return strings.Join(f.words, " ")
-}
-
-// IsLLM reports whether the fields, which may be nil, are those of llm.
-func (f *Fields) IsLLM() bool { return f != nil && f.isLLM }
+// formula is an API's usage. Each of its quantities is the largest of some terms.
+type formula struct{ total, prompt, output [][]int }
 
 // node is a place in a JSON value.
 type node struct {
 	children map[string]*node
-	isField  bool
-	term     int // fields that give the same number in different APIs or events share one
+	items    *node
+
+	isTerm   bool
+	term     int
+	isFinish bool
+	closing  []string // the values that end a stream
 }
 
-// llmTerms are where LLM servers report tokens. The first is the total, and the others add up to it.
-var llmTerms = [][]string{
-	{"usage.total_tokens", "response.usage.total_tokens", "usageMetadata.totalTokenCount"},
-	{"usage.prompt_tokens", "usage.input_tokens", "response.usage.input_tokens", "message.usage.input_tokens", "prompt_eval_count"},
-	{"usage.completion_tokens", "usage.output_tokens", "response.usage.output_tokens", "message.usage.output_tokens", "eval_count"},
-	{"usage.cache_creation_input_tokens", "message.usage.cache_creation_input_tokens"},
-	{"usage.cache_read_input_tokens", "message.usage.cache_read_input_tokens"},
+// String returns one spelling of the fields, which may be nil.
+func (f *Fields) String() string {
+	if f == nil {
+		return "none"
+	}
+	return strings.Join(f.words, " ")
 }
+
+// IsLLM reports whether the fields, which may be nil, include those of llm.
+func (f *Fields) IsLLM() bool { return f != nil && f.formulas != nil }
 
 var pathPattern = regexp.MustCompile(`^[\pL\pN_@-]+(\.[\pL\pN_@-]+)*$`)
 
-// ParseFields reads the word llm, or paths such as usage.credits.
+// ParseFields reads the word llm, and paths such as usage.credits.
 func ParseFields(words []string) (*Fields, error) {
-	f := &Fields{words: slices.Sorted(slices.Values(words))}
-	for i, word := range words {
+	f := &Fields{hints: [][]byte{[]byte(`\u`)}} // a name can be spelled with escapes
+	for _, word := range words {
+		if strings.EqualFold(word, "llm") {
+			word = "llm"
+		}
 		switch {
-		case strings.EqualFold(word, "llm") && len(words) > 1:
-			return nil, errors.New("llm cannot go with paths; keep one or the other")
-		case strings.EqualFold(word, "llm"):
-			f.isLLM = true
-			for _, paths := range llmTerms {
-				f.addTerm(paths...)
-			}
+		case slices.Contains(f.words, word):
+			return nil, fmt.Errorf("%q is listed twice; keep one", word)
+		case word == "llm":
+			f.addAPIs()
 		case slices.Contains([]string{"openai", "anthropic", "gemini", "ollama"}, strings.ToLower(word)):
 			return nil, fmt.Errorf("%q would be read as a field's name; write llm, which knows that API", word)
+		case !strings.ContainsFunc(word, func(r rune) bool { return unicode.IsLetter(r) || unicode.IsNumber(r) }):
+			return nil, fmt.Errorf("%q is not a path, and there is no arithmetic: the fields are added up; list only those to add", word)
 		case !pathPattern.MatchString(word):
 			return nil, fmt.Errorf("%q is not a path; write llm, or the names that lead to a number with dots between them, as in usage.credits", word)
-		case slices.Contains(words[:i], word):
-			return nil, fmt.Errorf("%q is listed twice; keep one", word)
-		case i == maxPaths:
+		case len(f.own) == maxPaths:
 			return nil, fmt.Errorf("%d paths are too many; the most is %d", len(words), maxPaths)
 		default:
-			f.addTerm(word)
+			f.own = append(f.own, f.addTerm(word))
 		}
+		f.words = append(f.words, word)
 	}
+	slices.Sort(f.words)
 	return f, nil
 }
 
-func (f *Fields) addTerm(paths ...string) {
-	for _, path := range paths {
-		n := &f.root
-		for name := range strings.SplitSeq(path, ".") {
-			if n.children == nil {
-				n.children = map[string]*node{}
+func (f *Fields) addAPIs() {
+	for _, a := range apis {
+		quantities := func(names string) (all [][]int) {
+			for name := range strings.FieldsSeq(names) {
+				var terms []int
+				for at := range strings.FieldsSeq(a.usageAt) {
+					terms = append(terms, f.addTerm(strings.TrimLeft(at+"."+name, ".")))
+				}
+				all = append(all, terms)
 			}
-			if n.children[name] == nil {
-				n.children[name] = new(node)
-			}
-			n = n.children[name]
+			return all
 		}
-		n.isField, n.term = true, f.terms
-		if ending := path[max(strings.LastIndexByte(path, '.')+1, len(path)-endingBytes):]; !slices.Contains(f.endings, ending) {
-			f.endings = append(f.endings, ending)
+		f.formulas = append(f.formulas, formula{quantities(a.total), quantities(a.prompt), quantities(a.output)})
+		f.free = append(f.free, strings.Fields(a.free)...)
+		for path := range strings.FieldsSeq(a.finish) {
+			f.root.at(path).isFinish = true
+		}
+		for pair := range strings.FieldsSeq(a.closing) {
+			path, value, _ := strings.Cut(pair, "=")
+			n := f.root.at(path)
+			n.closing = append(n.closing, value)
 		}
 	}
-	f.terms++
+}
+
+func (f *Fields) addTerm(path string) int {
+	n := f.root.at(path)
+	if !n.isTerm {
+		n.isTerm, n.term = true, f.terms
+		f.terms++
+	}
+	if hint := hintOf(path[strings.LastIndexByte(path, '.')+1:]); !slices.ContainsFunc(f.hints, func(other []byte) bool { return string(other) == hint }) {
+		f.hints = append(f.hints, []byte(hint))
+	}
+	return n.term
+}
+
+// hintOf returns a part of a name that others share, since each hint takes a pass over every event.
+func hintOf(name string) string {
+	if strings.Contains(name, "oken") {
+		return "oken"
+	}
+	return name[max(0, strings.LastIndexByte(name, '_')):] + `"`
+}
+
+// mayBeIn reports false for JSON that has none of the fields.
+func (f *Fields) mayBeIn(json []byte) bool {
+	return slices.ContainsFunc(f.hints, func(hint []byte) bool { return bytes.Contains(json, hint) })
+}
+
+// at returns the node at a path, which it adds if need be.
+func (n *node) at(path string) *node {
+	for segment := range strings.SplitSeq(path, ".") {
+		name, isList := strings.CutSuffix(segment, "[]")
+		if n.children == nil {
+			n.children = map[string]*node{}
+		}
+		if n.children[name] == nil {
+			n.children[name] = new(node)
+		}
+		if n = n.children[name]; isList {
+			if n.items == nil {
+				n.items = new(node)
+			}
+			n = n.items
+		}
+	}
+	return n
 }

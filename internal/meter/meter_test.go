@@ -20,37 +20,57 @@ func events(data ...string) string { return "data: " + strings.Join(data, "\n\nd
 
 var long = strings.Repeat(`é\"usage\": `, 1000)
 
+// Each reply wants its usage, and how many of its events that does not cover.
 var replies = []struct{ name, fields, body, want string }{
-	{"chat", "", `{"choices": [{"message": {"content": "hi"}}], "usage": {"prompt_tokens": 9, "completion_tokens": 12, "total_tokens": 21}}`, "21 in 1"},
-	{"chat, streamed", "", events(`{"choices": [{"delta": {}}], "usage": null}`, `{"choices": [], "usage": {"total_tokens": 21}}`, "[DONE]"), "21 in 2, finished"},
-	{"a running total", "", events(`{"usage": {"total_tokens": 5}}`, `{"usage": {"total_tokens": 6}}`, `{"usage": null}`), "6 in 3"},
-	{"embeddings", "", `{"data": [{"embedding": [0.1, -2e-3]}], "usage": {"prompt_tokens": 8, "total_tokens": 8}}`, "8 in 1"},
-	{"responses", "", `{"usage": {"input_tokens": 36, "input_tokens_details": {"cached_tokens": 9}, "output_tokens": 87, "total_tokens": 123}}`, "123 in 1"},
-	{"responses, streamed", "", "event: response.created\n" + events(`{"response": {"usage": null}}`) +
-		"event: response.completed\n" + events(`{"response": {"output": ["`+long+`"], "usage": {"input_tokens": 37, "output_tokens": 11, "total_tokens": 48}}}`), "48 in 2"},
-	{"Anthropic", "", `{"usage": {"input_tokens": 10, "cache_creation_input_tokens": 200, "cache_read_input_tokens": 3000, "output_tokens": 5}}`, "3215 in 1"},
+	{"chat", "", `{"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}], "usage": {"prompt_tokens": 9, "completion_tokens": 12, "total_tokens": 21}}`, "21, final"},
+	{"chat, streamed", "", events(`{"choices": [{"delta": {}}], "usage": null}`, `{"choices": [], "usage": {"total_tokens": 21}}`, "[DONE]"), "21, final"},
+	{"a running total", "", events(`{"usage": {"total_tokens": 5}}`, `{"usage": {"total_tokens": 6}}`, `{"usage": null}`), "6 and 1"},
+	{"a running total that is repeated", "", events(`{"usage": {"total_tokens": 6}}`, `{"choices": [{"finish_reason": "stop"}], "usage": {"total_tokens": 6}}`), "6, final"},
+	{"a second choice that goes on", "", events(`{"choices": [{"finish_reason": "stop"}], "usage": {"total_tokens": 6}}`, `{"choices": [{"index": 1}]}`), "6 and 1"},
+	{"no tokens for the prompt", "", `{"usage": {"prompt_tokens": 0, "completion_tokens": 5, "total_tokens": 5}}`, "5, no prompt"},
+	{"embeddings", "", `{"data": [{"embedding": [0.1, -2e-3]}], "usage": {"prompt_tokens": 8, "total_tokens": 8}}`, "8"},
+	{"Groq, streamed", "", events(`{}`, `{"choices": [{"finish_reason": "stop"}], "x_groq": {"usage": {"total_tokens": 31}}}`), "31, final"},
+	{"responses", "", `{"usage": {"input_tokens": 36, "input_tokens_details": {"cached_tokens": 9}, "output_tokens": 87, "total_tokens": 123}}`, "123"},
+	{"responses, streamed", "", "event: response.created\n" + events(`{"response": {"usage": null}}`) + "event: response.completed\n" +
+		events(`{"type": "response.completed", "response": {"output": ["`+long+`"], "usage": {"input_tokens": 37, "output_tokens": 11, "total_tokens": 48}}}`), "48, final"},
+	{"Anthropic", "", `{"usage": {"input_tokens": 10, "cache_creation_input_tokens": 200, "cache_read_input_tokens": 3000, "output_tokens": 5}}`, "3215"},
+	{"Anthropic, with compaction", "", `{"usage": {"input_tokens": 200, "output_tokens": 10, "iterations": [{"input_tokens": 50000, "output_tokens": 100}, {"input_tokens": 200, "output_tokens": 10}]}}`, "50310"},
 	{"Anthropic, streamed", "", events(`{"message": {"usage": {"input_tokens": 25, "cache_read_input_tokens": 100, "output_tokens": 1}}}`,
-		`{"delta": {"text": "hi"}}`, `{"usage": {"input_tokens": null, "output_tokens": 15}}`, `{"type": "message_stop"}`), "140 in 4"},
-	{"Gemini", "", `{"usageMetadata": {"promptTokenCount": 4, "thoughtsTokenCount": 30, "totalTokenCount": 40}}`, "40 in 1"},
-	{"Gemini, as a list", "", "[{\"usageMetadata\": {\"totalTokenCount\": 4}}\n,\r\n{\"usageMetadata\": {\"totalTokenCount\": 40}}\n]", "40 in 2"},
-	{"Gemini, streamed", "", strings.ReplaceAll(events(`{"usageMetadata": {"totalTokenCount": 4}}`, `{"usageMetadata": {"totalTokenCount": 40}}`), "\n", "\r\n"), "40 in 2"},
-	{"Ollama", "", `{"message": {"content": "a"}, "done": false}` + "\n" + `{"done": true, "prompt_eval_count": 11, "prompt_eval_cached_count": 8, "eval_count": 18}` + "\n", "29 in 2"},
+		`{"delta": {"text": "hi"}}`, `{"usage": {"input_tokens": null, "output_tokens": 15}}`, `{"type": "ping"}`, `{"type": "message_stop"}`), "140, final"},
+	{"a filler", "", events(`{"message": {"usage": {"input_tokens": 4000}}}`, `{"delta": {"stop_reason": "end_turn"}, "usage": {"input_tokens": 0, "output_tokens": 5}}`), "4005, final"},
+	{"an error in a stream", "", events(`{"message": {"usage": {"input_tokens": 20}}}`, `{}`, `{}`, `{"type": "error"}`), "20 and 3"},
+	{"usage only before the output", "", events(`{"message": {"usage": {"input_tokens": 20}}}`, `{}`, `{}`, `{"type": "message_stop"}`), "20 and 2"},
+	{"Gemini", "", `{"usageMetadata": {"promptTokenCount": 4, "thoughtsTokenCount": 30, "totalTokenCount": 40}}`, "40"},
+	{"Gemini, as a list", "", "[{\"usageMetadata\": {\"totalTokenCount\": 4}}\n,\r\n{\"usageMetadata\": {\"totalTokenCount\": 40}}\n]", "40"},
+	{"Gemini, streamed", "", strings.ReplaceAll(events(`{"usageMetadata": {"totalTokenCount": 4}}`, `{"candidates": [{"finishReason": "STOP"}], "usageMetadata": {"totalTokenCount": 40}}`), "\n", "\r\n"), "40, final"},
+	{"Gemini's embeddings", "", `{"embedding": {"values": [1]}, "usageMetadata": {"promptTokenCount": 6}}`, "6"},
+	{"Gemini's interactions", "", events(`{}`, `{"event_type": "interaction.complete", "interaction": {"usage": {"total_tokens": 44}}}`), "44, final"},
+	{"Vertex AI's embeddings", "", `{"predictions": [{"embeddings": {"statistics": {"token_count": 3}}}, {"embeddings": {"statistics": {"token_count": 4}}}]}`, "7"},
+	{"Bedrock", "", `{"usage": {"inputTokens": 2, "cacheReadInputTokens": 50, "outputTokens": 3, "totalTokens": 55}}`, "55"},
+	{"Cohere", "", `{"usage": {"billed_units": {"input_tokens": 5, "output_tokens": 6}, "tokens": {"input_tokens": 500}}}`, "11"},
+	{"Cohere's embeddings", "", `{"meta": {"billed_units": {"input_tokens": 5}}}`, "5"},
+	{"Cohere, streamed", "", events(`{}`, `{"type": "message-end", "delta": {"usage": {"billed_units": {"input_tokens": 5, "output_tokens": 6}}}}`), "11, final"},
+	{"Ollama", "", `{"message": {"content": "a"}, "done": false}` + "\n" + `{"done": true, "prompt_eval_count": 11, "prompt_eval_cached_count": 8, "eval_count": 18}` + "\n", "29, final"},
+	{"llama-server", "", events(`{}`, `{"choices": [{"finish_reason": "length"}], "timings": {"cache_n": 7, "prompt_n": 2, "predicted_n": 16}}`, "[DONE]"), "25, final"},
+	{"llama-server's own route", "", `{"stop": true, "tokens_evaluated": 9, "tokens_predicted": 16, "timings": {"prompt_n": 2, "predicted_n": 16}}`, "25, final"},
 
-	{"usage in the text", "", events(`{"choices": [{"delta": {"content": "\"usage\": {\"total_tokens\": 1}\n\ndata: {\"eval_count\": 1}", "usage": {"total_tokens": 1}}}]}`), "none in 1"},
-	{"a name with an escape", "", events(`{"usage": {"total_token\u0073": 7}}`), "7 in 1"},
-	{"zeros", "", events(`{"usage": {"total_tokens": 0}}`), "none in 1"},
-	{"a loosely written stream", "", "\ufeff\n: ping\n\nid: 1\ndata:{\"usage\":\n: ping\ndata: {\"total_tokens\": 7}}\n\n\n\ndata: words\n\ndata: {", "7 in 3"},
-	{"a malformed event", "", events(`{"a": NaN}`, `{"usage": {"total_tokens": 7}}`), "7 in 2"},
-	{"a stream that goes on", "", events("[DONE]", "{}"), "none in 1"},
-	{"space to keep the connection", "", strings.Repeat("\n  ", 30_000) + `{"usage": {"total_tokens": 7}}`, "7 in 1"},
-	{"a reply that is cut short", "", `{"usage": {"total_tokens": 7}, "data": ["`, "7 in 1"},
-	{"no JSON", "", "ID3\x00\xff" + long, "none in 0"},
-	{"nothing", "", "", "none in 0"},
+	{"usage in the text", "", events(`{"choices": [{"delta": {"content": "\"usage\": {\"total_tokens\": 1}\n\ndata: {\"eval_count\": 1}", "usage": {"total_tokens": 1}}}]}`), "none and 1, no prompt"},
+	{"a name with an escape", "", events(`{"usage": {"total_tok\u0065ns": 7}}`), "7"},
+	{"zeros", "", events(`{}`, `{"usage": {"total_tokens": 0}}`, "[DONE]"), "none and 2, no prompt"},
+	{"a loosely written stream", "", "\ufeff\n: ping\n\nid: 1\ndata:{\"usage\":\n: ping\ndata: {\"total_tokens\": 7}}\n\n\n\ndata: words\n\ndata: {", "7 and 2"},
+	{"a malformed event", "", events(`{"a": NaN}`, `{"usage": {"total_tokens": 7}}`), "7"},
+	{"a stream that goes on", "", events(`{"usage": {"total_tokens": 7}}`, "[DONE]", "{}"), "7 and 1"},
+	{"space to keep the connection", "", strings.Repeat("\n  ", 30_000) + `{"usage": {"total_tokens": 7}}`, "7"},
+	{"a reply that is cut short", "", `{"usage": {"total_tokens": 7}, "data": ["`, "7"},
+	{"no JSON", "", "ID3\x00\xff" + long, "none, no prompt"},
+	{"nothing", "", "", "none, no prompt"},
 
-	{"a sum", "cost.cpu cost.io rows", events(`{"cost": {"cpu": 9, "io": "20"}}`, `{"cost": {"cpu": 1.2}, "rows": 3e2}`), "322 in 2"},
-	{"free", "credits", `{"credits": 0}`, "0 in 1"},
-	{"no numbers", "a b c", `{"a": -5, "b": "NaN", "c": {"c": 1}}`, "none in 1"},
-	{"too much", "a b", `{"a": 1e300, "b": 99999999999999999999}`, "2000000000000 in 1"},
+	{"a reply that llm knows", "llm credits", `{"credits": 3, "usage": {"total_tokens": 7}}`, "7"},
+	{"and one that it does not", "credits LLM", `{"credits": 3}`, "3"},
+	{"a sum of last values", "cost.cpu cost.io rows", events(`{"cost": {"cpu": 9, "io": "20"}}`, `{"cost": {"cpu": 1.2}, "rows": 3e2}`, "[DONE]"), "322, final"},
+	{"free", "credits", `{"credits": 0}`, "0 and 1"},
+	{"no numbers", "a b c", `{"a": -5, "b": "NaN", "c": {"c": 1}}`, "none and 1"},
+	{"too much", "a b", `{"a": 1e300, "b": 99999999999999999999}`, "2000000000000 and 1"},
 }
 
 func measure(t testing.TB, fields string, parts ...[]byte) string {
@@ -63,7 +83,8 @@ func measure(t testing.TB, fields string, parts ...[]byte) string {
 		m.Write(part)
 	}
 	found := m.Close()
-	return fmt.Sprint(map[bool]string{true: fmt.Sprint(found.Usage), false: "none"}[found.Reported], " in ", found.Events, map[bool]string{true: ", finished"}[found.Finished])
+	only := func(holds bool, text ...any) string { return map[bool]string{true: fmt.Sprint(text...)}[holds] }
+	return cmp.Or(only(found.Reported, found.Usage), "none") + only(found.Uncovered > 0, " and ", found.Uncovered) + only(found.Final, ", final") + only(found.LacksPrompt, ", no prompt")
 }
 
 func TestRepliesReadTheSameHoweverTheyAreSplit(t *testing.T) {
@@ -104,7 +125,7 @@ func FuzzMeter(f *testing.F) {
 			return
 		}
 		if credits, ok := decoded["credits"].(float64); ok && credits >= 0 && credits < 1e12 {
-			want := fmt.Sprint(int64(math.Ceil(credits)), " in 1")
+			want := fmt.Sprint(int64(math.Ceil(credits)), " and 1")
 			asEvent := events(strings.NewReplacer("\n", "\ndata:", "\r", " ").Replace(string(body)))
 			if plain, streamed := measure(t, "credits", body), measure(t, "credits", []byte(asEvent)); plain != want || streamed != want {
 				t.Fatalf("got %s, and as an event %s; want %s", plain, streamed, want)
@@ -116,11 +137,11 @@ func FuzzMeter(f *testing.F) {
 func TestAReplyOfAnySizeTakesLittleMemory(t *testing.T) {
 	const usage = `"usage": {"total_tokens": 7}}`
 	for name, c := range map[string]struct{ head, repeated, tail, want string }{
-		"one long text":  {`{"text": "`, "a", `", ` + usage, "7 in 1"},
-		"many numbers":   {`{"data": [`, `{"a":1},`, "1], " + usage, "7 in 1"},
-		"one long event": {`data: {"text": "`, "a", `", ` + usage, "7 in 1"},
-		"one long name":  {`{"`, "a", `": 1, ` + usage, "none in 1"},
-		"no line's end":  {"", "a", "", "none in 0"},
+		"one long text":  {`{"text": "`, "a", `", ` + usage, "7"},
+		"many numbers":   {`{"data": [`, `{"a":1},`, "1], " + usage, "7"},
+		"one long event": {`data: {"text": "`, "a", `", ` + usage, "7"},
+		"one long name":  {`{"`, "a", `": 1, ` + usage, "none and 1, no prompt"},
+		"no line's end":  {"", "a", "", "none, no prompt"},
 	} {
 		parts := slices.Repeat([][]byte{bytes.Repeat([]byte(c.repeated), 1<<15/len(c.repeated))}, 256)
 		parts = slices.Concat([][]byte{[]byte(c.head)}, parts, [][]byte{[]byte(c.tail)})

@@ -4,10 +4,9 @@ import (
 	"encoding/json"
 	"net/http"
 	"strconv"
-	"strings"
 )
 
-// This file is the refusals that programs read. page.go has the one for people.
+// This file is the refusals in JSON. rpc.go has those of gRPC and Connect, and page.go the one for people.
 
 type jsonBody struct {
 	Error      string `json:"error"`
@@ -34,7 +33,7 @@ type openAIBody struct {
 	} `json:"error"`
 }
 
-func writeJSON[Body jsonBody | problemBody | openAIBody | Usage](w http.ResponseWriter, status int, contentType string, body *Body) error {
+func writeJSON[Body jsonBody | problemBody | openAIBody | connectError | Usage](w http.ResponseWriter, status int, contentType string, body *Body) error {
 	text, err := json.Marshal(body)
 	if err != nil {
 		return err
@@ -57,8 +56,9 @@ func (why Refusal) writeProblem(w http.ResponseWriter) error {
 	return writeJSON(w, why.Status, "application/problem+json", &problemBody{why.problemType, why.title, why.Status, why.Violated, why.Message(), why.RetryAfter})
 }
 
-// longestRetry is in seconds. Some of OpenAI's clients would sleep through any wait, in silence.
-const longestRetry = 60
+// OpenAI's clients take a wait of under a minute at its word. Through a longer one, some would sleep
+// in silence and others retry at once. A window of a minute can give a wait that rounding has made longer.
+const longestRetry, roundedMinute = 59_999, 61_000
 
 func (why Refusal) writeOpenAI(w http.ResponseWriter) error {
 	var body openAIBody
@@ -67,42 +67,16 @@ func (why Refusal) writeOpenAI(w http.ResponseWriter) error {
 	switch why.Reason {
 	case OverLimit:
 		e.Message, e.Type, e.Code = "Rate limit reached. "+e.Message, "rate_limit_error", "rate_limit_exceeded"
-		w.Header().Set("X-Should-Retry", strconv.FormatBool(why.RetryAfter > 0 && why.RetryAfter <= longestRetry))
+		if !why.QuotaReturns.IsZero() {
+			e.Message = "The quota is spent until " + why.QuotaReturns.UTC().Format("2006-01-02 15:04 MST")
+			e.Type, e.Code = "insufficient_quota", "insufficient_quota"
+		}
+		retry := why.RetryAfter > 0 && why.Wait <= roundedMinute
+		if w.Header().Set("X-Should-Retry", strconv.FormatBool(retry)); retry {
+			w.Header().Set("Retry-After-Ms", strconv.Itoa(min(1000*int(why.RetryAfter), longestRetry)))
+		}
 	case Unavailable:
 		e.Type = "server_error"
 	}
 	return writeJSON(w, why.Status, "application/json", &body)
-}
-
-func isGRPC(r *http.Request) bool {
-	return r.Method == http.MethodPost && strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc")
-}
-
-// gRPC's status codes.
-const (
-	grpcInvalidArgument   = "3"
-	grpcResourceExhausted = "8"
-	grpcUnavailable       = "14"
-)
-
-// writeGRPC sends a response that is only its trailers, which come as headers under a 200.
-func (why Refusal) writeGRPC(w http.ResponseWriter, r *http.Request) {
-	code, pushback := grpcInvalidArgument, "-1" // which forbids a retry
-	switch why.Reason {
-	case OverLimit:
-		code = grpcResourceExhausted
-	case Unavailable:
-		code = grpcUnavailable
-	}
-	if why.RetryAfter > 0 {
-		pushback = strconv.FormatInt(1000*int64(why.RetryAfter), 10)
-	}
-	w.Header().Set("Grpc-Status", code)
-	w.Header().Set("Grpc-Message", why.Message())
-	w.Header().Set("Grpc-Retry-Pushback-Ms", pushback)
-	w.Header().Set("Content-Type", "application/grpc")
-	if strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc-web") {
-		w.Header().Set("Content-Type", "application/grpc-web+proto")
-	}
-	w.WriteHeader(http.StatusOK)
 }

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/body"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
@@ -75,6 +76,10 @@ type Refusal struct {
 
 	// Violated names the policies that refuse. Only a Problem lists them.
 	Violated []string
+
+	// These are only for OpenAI: the wait in milliseconds before jitter, and the end of a calendar window that refuses.
+	Wait         int64
+	QuotaReturns time.Time
 }
 
 // Message is the refusal in a sentence.
@@ -106,6 +111,8 @@ func (why Refusal) Write(w http.ResponseWriter, r *http.Request, format Format) 
 	case format == Auto && isGRPC(r):
 		why.writeGRPC(w, r)
 		return nil
+	case format == Auto && isConnect(r):
+		return why.writeConnect(w, r)
 	case format == HTML || format == Auto && r.Header.Get("Sec-Fetch-Dest") == "document":
 		return why.writePage(w)
 	}

@@ -38,6 +38,7 @@ type History struct {
 	nearMisses, bans, errors, fallbacks prometheus.Counter
 	leased, leasedAfterWait, losses     prometheus.Counter
 	missingKeys                         prometheus.Counter
+	reported, estimated                 prometheus.Counter
 	latency, waits                      prometheus.Histogram
 
 	mu       sync.Mutex
@@ -59,6 +60,9 @@ func NewHistory(zone string) *History {
 	const leasedHelp = "Requests admitted from a lease, by whether they had to wait for it."
 	h.leased = h.counter("leased_decisions_total", leasedHelp, "waited", "false")
 	h.leasedAfterWait = h.counter("leased_decisions_total", leasedHelp, "waited", "true")
+	const meteredHelp = "Replies that cost_body has charged, by where their cost came from."
+	h.reported = h.counter("metered_replies_total", meteredHelp, "usage", "reported")
+	h.estimated = h.counter("metered_replies_total", meteredHelp, "usage", "estimated")
 	h.latency = h.histogram("store_duration_seconds", "Time spent waiting for the shared store.",
 		.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1)
 	h.waits = h.histogram("wait_duration_seconds", "Time spent in a queue, by the requests that waited.",
@@ -108,6 +112,15 @@ func valueOf(counter prometheus.Counter) int64 {
 	return int64(m.GetCounter().GetValue())
 }
 
+// Metered reports a reply that cost_body has charged, and whether any of its cost is an estimate.
+func (r *Reporter) Metered(estimated bool) {
+	if estimated {
+		r.history.estimated.Inc()
+	} else {
+		r.history.reported.Inc()
+	}
+}
+
 // KeyMissing reports a request that lacks the zone's key.
 func (h *History) KeyMissing() { h.missingKeys.Inc() }
 
@@ -142,6 +155,7 @@ func describe(name, help string) *prometheus.Desc {
 // Gauges are read from a zone when it is scraped.
 type Gauges struct {
 	Memory func() memory.Stats
+	Meters bool // whether the zone has cost_body
 
 	Up      func() bool // nil without a shared store, like Journal
 	Journal func() backend.JournalStats
@@ -176,6 +190,10 @@ func (r *Reporter) Collect(metrics chan<- prometheus.Metric) {
 	}
 	if running := r.gauges.Running(); r.gauges.Slots || running > 0 {
 		metrics <- prometheus.MustNewConstMetric(runningDesc, prometheus.GaugeValue, float64(running), h.zone)
+	}
+	if r.gauges.Meters {
+		metrics <- h.reported
+		metrics <- h.estimated
 	}
 	if r.gauges.Up == nil {
 		return

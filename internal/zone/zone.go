@@ -75,7 +75,7 @@ func New(name string, rules *Rules, r Resources) *Zone {
 	z.Limiter = limiter.New(z.Policy, r.State, r.Overrides, remote, limiter.Hooks{
 		Hooks: backend.Hooks{Answered: r.History.StoreAnswered, Dropped: z.warnOfDrop, Banned: z.reportLateBan}, Evicted: z.warnOfEviction,
 	})
-	gauges := telemetry.Gauges{Memory: z.MemoryStats, Leases: z.Lease, Running: z.Limiter.Running, Slots: z.HasSlots() || z.RateFrom != ""}
+	gauges := telemetry.Gauges{Memory: z.MemoryStats, Meters: z.CostBody != nil, Leases: z.Lease, Running: z.Limiter.Running, Slots: z.HasSlots() || z.RateFrom != ""}
 	if z.Queues() {
 		gauges.Waiting = z.Limiter.Waiting
 	}
