@@ -289,7 +289,9 @@ var recipes = map[string]func(f *fixture){
 		f.posts("401", "/v1/chat", `{"model": "large"}`, "Authorization", "Bearer guess")
 		f.Expect("403", "/v1/responses", append(acme, "Sec-WebSocket-Version", "13")...)
 		f.posts("403", "/v1/messages/batches", `{}`, acme...)
-		f.posts("429", "/v1/responses", `{"background": true}`, acme...).Has("X-Should-Retry", "false")
+		for _, truth := range []string{"true", "1", `"yes"`} {
+			f.posts("403", "/v1/responses", `{"background": `+truth+`}`, acme...).Has("X-Should-Retry", "false")
+		}
 		f.posts("200", "/v1/chat?usage=1", gzipped(`{"background": false}`), append(acme, "Content-Encoding", "gzip")...)
 		f.posts("200", "/v1beta/models/large:generateContent?usage=1", `{"contents": []}`, "X-Api-Key", "key-of-acme")
 		f.posts("200", "/v1/responses/r/cancel", "", acme...)

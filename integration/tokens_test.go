@@ -261,6 +261,22 @@ func TestAClientThatLeavesPaysOnlyForWhatTheUpstreamHasGot(t *testing.T) {
 	})
 }
 
+func TestAWaiterWhoseUploadStallsIsStillAnswered(t *testing.T) {
+	f := newFixture(t)
+	b := f.slowBackend()
+	f.Load(zoneOf("z", "1/concurrent", "key global", "max_wait 10ms") + b.proxy)
+	defer b.hold(1, "/?hold")()
+	conn, err := net.Dial("tcp", f.Address)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = conn.Close() }()
+	_, _ = io.WriteString(conn, "POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 900000\r\n\r\nabc")
+	_ = conn.SetReadDeadline(time.Now().Add(30 * time.Second))
+	line, _ := bufio.NewReader(conn).ReadString('\n')
+	equal(t, "the answer", line, "HTTP/1.1 429 Too Many Requests\r\n")
+}
+
 func TestACompressedRequestIsReadWithinMaxBody(t *testing.T) {
 	f := newFixture(t)
 	f.Load(zoneOf("z", "1/1m", "key {body.model}", "on_missing_key reject", "max_body 64KiB", "response openai") + f.Backend(echo))

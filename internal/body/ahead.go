@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"sync"
+	"time"
 )
 
 const aheadStep = 4 << 10
@@ -72,13 +73,17 @@ func (a *Ahead) readHead(p []byte) (int, error) {
 	return n, a.end
 }
 
-// Release waits for the read that is under way, since none may outlast the request. It does nothing for a nil Ahead.
-func (a *Ahead) Release() {
+// Release waits for any read that is under way, since none may outlast the request. If that
+// takes over a second, the connection is given up. It does nothing for a nil Ahead.
+func (a *Ahead) Release(w http.ResponseWriter) {
 	if a == nil {
 		return
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	if a.reading {
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second))
+	}
 	for a.stopped = true; a.reading; {
 		a.changed.Wait()
 	}

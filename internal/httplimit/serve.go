@@ -43,7 +43,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		if h.zone.MaxWait > 0 && len(h.needs.fields) == 0 {
 			var ahead *body.Ahead
 			who.onWait = func() { ahead = body.ReadAhead(r, h.options.MaxBody) }
-			defer func() { ahead.Release() }()
+			defer func() { ahead.Release(w) }()
 		}
 		c = h.decide(s, r, &who)
 	}

@@ -113,18 +113,21 @@ func (f *Fields) addTerm(path string) int {
 		n.isTerm, n.term = true, f.terms
 		f.terms++
 	}
-	if hint := hintOf(path[strings.LastIndexByte(path, '.')+1:]); !slices.ContainsFunc(f.hints, func(other []byte) bool { return string(other) == hint }) {
+	if hint := hintOf(path); !slices.ContainsFunc(f.hints, func(other []byte) bool { return string(other) == hint }) {
 		f.hints = append(f.hints, []byte(hint))
 	}
 	return n.term
 }
 
-// hintOf returns a part of a name that others share, since each hint takes a pass over every event.
-func hintOf(name string) string {
-	if strings.Contains(name, "oken") {
-		return "oken"
+// hintOf returns a part of a path. Each hint takes a pass over every event, so llm's paths
+// share three, which begin with rare letters: those of tokens, eval_count and timings.
+func hintOf(path string) string {
+	for _, common := range []string{"ken", "val_", "gs"} {
+		if strings.Contains(path, common) {
+			return common
+		}
 	}
-	return name[max(0, strings.LastIndexByte(name, '_')):] + `"`
+	return path[strings.LastIndexByte(path, '.')+1:] + `"`
 }
 
 // mayBeIn reports false for JSON that has none of the fields.

@@ -61,7 +61,13 @@ func (m *Meter) read(response *bufio.Reader) {
 		return
 	}
 
-	events, start, short := event{lines: response}, make([]byte, bufferBytes), new(jx.Decoder)
+	events, start, spare, short := event{lines: response}, make([]byte, bufferBytes), make([]byte, bufferBytes), new(jx.Decoder)
+	readShort := func(data []byte) {
+		short.ResetBytes(data)
+		m.readValues(short, func() {})
+	}
+	// The last event, unless it has been decoded. It may have the finish reason that makes the next one's usage final.
+	var skipped []byte
 	for events.next() {
 		n, _ := io.ReadFull(&events, start)
 		data := bytes.TrimSpace(start[:n])
@@ -74,8 +80,11 @@ func (m *Meter) read(response *bufio.Reader) {
 			m.endStream()
 			continue
 		case len(data) <= longestClosing && m.reportedAt > 0 || m.fields.mayBeIn(data):
-			short.ResetBytes(data)
-			m.readValues(short, func() {})
+			readShort(skipped)
+			readShort(data)
+			skipped = nil
+		default:
+			skipped, start, spare = data, spare, start
 		}
 		m.endEvent()
 	}

@@ -24,6 +24,7 @@ var long = strings.Repeat(`é\"usage\": `, 1000)
 var replies = []struct{ name, fields, body, want string }{
 	{"chat", "", `{"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}], "usage": {"prompt_tokens": 9, "completion_tokens": 12, "total_tokens": 21}}`, "21, final"},
 	{"chat, streamed", "", events(`{"choices": [{"delta": {}}], "usage": null}`, `{"choices": [], "usage": {"total_tokens": 21}}`, "[DONE]"), "21, final"},
+	{"chat, left after its usage", "", events(`{"choices": [{"finish_reason": "stop"}]}`, `{"choices": [], "usage": {"total_tokens": 21}}`), "21, final"},
 	{"a running total", "", events(`{"usage": {"total_tokens": 5}}`, `{"usage": {"total_tokens": 6}}`, `{"usage": null}`), "6 and 1"},
 	{"a running total that is repeated", "", events(`{"usage": {"total_tokens": 6}}`, `{"choices": [{"finish_reason": "stop"}], "usage": {"total_tokens": 6}}`), "6, final"},
 	{"a second choice that goes on", "", events(`{"choices": [{"finish_reason": "stop"}], "usage": {"total_tokens": 6}}`, `{"choices": [{"index": 1}]}`), "6 and 1"},

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/body"
@@ -27,11 +28,11 @@ const (
 type Prompt struct {
 	io.ReadCloser
 
-	mu      sync.Mutex
-	passed  bool
-	text    promptText
-	decoder *feed // nil unless the body is compressed
-	ended   bool
+	mu           sync.Mutex
+	passed       bool
+	raw, decoded promptText
+	decoder      *feed // nil unless the body is compressed
+	ended        bool
 }
 
 // WatchPrompt replaces the request's body, if it has one. End the Prompt once the request has been served.
@@ -40,11 +41,15 @@ func WatchPrompt(r *http.Request) *Prompt {
 	if r.Body == nil || r.ContentLength == 0 || r.Method == http.MethodConnect {
 		return p
 	}
+	// JSON that cannot be decoded here costs its bytes as they are.
+	if r.Header.Get("Content-Encoding") != "" && strings.Contains(r.Header.Get("Content-Type"), "json") {
+		p.raw.begun, p.raw.isJSON = true, true
+	}
 	if decode := body.DecoderOf(r.Header); decode != nil {
 		p.decoder = new(feed)
 		p.decoder.start(func(compressed io.Reader) {
 			if decoded, err := decode(bufio.NewReader(compressed)); err == nil {
-				_, _ = io.CopyN(&p.text, decoded, mostDecoded) // what is malformed, the upstream refuses
+				_, _ = io.CopyN(&p.decoded, decoded, mostDecoded)
 				_ = decoded.Close()
 			}
 		})
@@ -58,12 +63,14 @@ func (p *Prompt) Read(buffer []byte) (int, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.passed = p.passed || n > 0
-	switch {
-	case p.ended:
-	case p.decoder != nil:
-		p.decoder.Write(buffer[:n])
-	default:
-		_, _ = p.text.Write(buffer[:n])
+	if p.ended {
+		return n, err
+	}
+	_, _ = p.raw.Write(buffer[:n])
+	if p.decoder != nil {
+		if p.decoder.Write(buffer[:n]); err != nil {
+			p.decoder.stop() // frees its window, since the reply may take minutes
+		}
 	}
 	return n, err
 }
@@ -78,10 +85,10 @@ func (p *Prompt) End() (tokens int64, passed bool) {
 	if p.ended = true; p.decoder != nil {
 		p.decoder.stop()
 	}
-	if !p.text.isJSON {
-		return 0, p.passed
+	if p.decoded.begun {
+		return p.decoded.tokens(), p.passed
 	}
-	return (p.text.bytes+bytesAToken-1)/bytesAToken + p.text.files*fileTokens, p.passed
+	return p.raw.tokens(), p.passed
 }
 
 // promptText counts the bytes of JSON apart from its inline files. The JSON decoder would hold each file whole.
@@ -96,6 +103,14 @@ type promptText struct {
 	start    [16]byte
 	length   int64
 	isBase64 bool
+	last     byte
+}
+
+func (t *promptText) tokens() int64 {
+	if !t.isJSON {
+		return 0
+	}
+	return (t.bytes+bytesAToken-1)/bytesAToken + t.files*fileTokens
 }
 
 func (t *promptText) Write(part []byte) (int, error) {
@@ -112,7 +127,7 @@ func (t *promptText) Write(part []byte) (int, error) {
 		}
 		switch part[0] {
 		case '"':
-			t.inString, t.length, t.isBase64 = true, 0, t.inFileField
+			t.inString, t.length, t.last, t.isBase64 = true, 0, 0, t.inFileField
 		case ':':
 			t.inFileField = t.length < int64(len(t.start)) && slices.Contains(fileFields, string(t.start[:t.length]))
 		}
@@ -128,8 +143,9 @@ func (t *promptText) readString(part []byte) (rest []byte) {
 		copy(t.start[t.length:], text)
 	}
 	for i := 0; t.isBase64 && i < len(text); i++ {
-		at := t.length + int64(i)
-		t.isBase64 = inBase64[text[i]] || text[i] != ' ' && at < longestURLHead && at >= int64(len("data")) && bytes.HasPrefix(t.start[:], []byte("data:"))
+		b, at := text[i], t.length+int64(i)
+		inURLHead := at >= int64(len("data")) && at < longestURLHead && b != ' ' && bytes.HasPrefix(t.start[:], []byte("data:"))
+		t.isBase64, t.last = (inBase64[b] || inURLHead) && (t.last != '\\' || b != 'u'), b
 	}
 	t.length += int64(len(text))
 

@@ -41,6 +41,7 @@ var prompts = []struct {
 	{`{"content": "data:image/png;base64,` + file + `"}`, nil},
 	{`{"content": "\", \"data\": \"` + file + `"}`, nil},
 	{`{"url": "data:image/png;base64,` + file + ` and now the real prompt"}`, nil},
+	{`{"data": "` + strings.Repeat(`\u4e2d`, 50) + `"}`, nil},
 	{`{"url": "https://example.com/` + file + `", "data": "short"}`, nil},
 }
 
@@ -62,6 +63,9 @@ func TestAPromptIsATokenForFourBytesAndAThousandForAFile(t *testing.T) {
 				}
 			}
 		}
+	}
+	if got := estimate(t, []byte(`{"a": "`+file+`"} `), "gzip", iotest.HalfReader); got != 103 {
+		t.Errorf("JSON that only claims to be compressed has %d tokens", got)
 	}
 	if got := estimate(t, []byte("--boundary\r\n"+file), "", iotest.HalfReader); got != 0 {
 		t.Errorf("an upload that is not JSON has %d tokens", got)
