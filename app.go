@@ -21,6 +21,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/visitor"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
@@ -33,6 +34,7 @@ type app struct {
 	links             map[linkID]*shared.Store
 	longWindows       map[*shared.Store]bool // whether any of the store's zones has one
 	files             map[string]*zoneFiles  // by zone
+	secret            *visitor.Secret        // nil unless a zone has fair visitors
 	survey            routeinfo.Survey
 	zoneNames         []string        // of all zones, once a usage handler has needed them
 	derived           map[string]bool // the names derived from JSON, each with its matchers
@@ -89,7 +91,9 @@ func (a *app) join(ctx caddy.Context, name string, d *definition) (*httplimit.Gr
 	if err != nil {
 		return nil, err
 	}
-	a.zones[name], a.definitions[name] = z, d
+	if a.zones[name], a.definitions[name] = z, d; d.ByVisitors {
+		z.Secret = a.secretFor(ctx, z.Zone)
+	}
 	if registry := ctx.GetMetricsRegistry(); registry != nil {
 		err = registry.Register(z.Reporter)
 	}

@@ -51,6 +51,8 @@ import (
 //		reset_on       <code | 2xx>...
 //		ban            <duration>...
 //		max_wait       <duration>
+//		fair           <template> | visitors
+//		weight         <n | placeholder>
 //		mode           enforce | observe | <placeholder>
 //
 //		headers        off | [draft-12] [draft-10] [draft-6] [x-ratelimit]
@@ -122,6 +124,8 @@ func (h *Handler) grammar(p *setting.Parser) setting.Grammar {
 		"reserve":        setting.Switch(&h.Reserve),
 		"ban":            h.readBan,
 		"max_wait":       readMaxWait(&h.MaxWait),
+		"fair":           readKey(&h.Fair),
+		"weight":         setting.Text(&h.Weight),
 		"mode":           setting.Word(&h.Mode),
 		"headers":        setting.Words(&h.Headers),
 		"response":       setting.Word(&h.Response),
@@ -284,7 +288,7 @@ func readWindow(to *Duration) setting.Reader {
 func readMaxWait(to *Duration) setting.Reader {
 	return func(l *setting.Line) error {
 		if len(l.Args) == 1 && slices.Contains([]string{"off", "0", "0s"}, strings.ToLower(l.Args[0])) {
-			return errors.New("no request waits unless it is set, so remove the line")
+			return errors.New("no request waits unless it or fair is set, so remove the line")
 		}
 		return setting.Duration(to)(l)
 	}

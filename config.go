@@ -155,8 +155,16 @@ type Handler struct {
 
 	// How long a request that does not fit may wait for room, up to 5m. A key's requests
 	// wait in order, and are charged when they are admitted. One that cannot pass
-	// in time is refused at once. Default: none waits.
+	// in time is refused at once. Default: none waits, or 5s with `fair`.
 	MaxWait Duration `json:"max_wait,omitempty"`
+
+	// Has waiters go in a fair order, in which whoever has had least goes first. It is a template
+	// like `key`, whose values share the capacity, or `visitors`, which tells browsers apart by a
+	// cookie and prefers those that have had it longest. `key` then defaults to `global`, and `max_wait` to 5s.
+	Fair string `json:"fair,omitempty"`
+
+	// With a `fair` template, how large a value's share is: from 1 to 1000, or a placeholder. Default: 1.
+	Weight Cost `json:"weight,omitempty"`
 
 	// `observe` decides, counts and reports, but passes every request and sends
 	// no headers. A placeholder observes when its value is `observe`.

@@ -62,6 +62,8 @@ func (d *definition) terms() []term {
 		shown("reset_on", d.ResetOn),
 		shown("ban", cmp.Or(strings.Join(bans, " "), rate.FormatDuration(0))),
 		shown("max_wait", rate.FormatDuration(d.MaxWait)),
+		shown("fair", d.FairText()),
+		shown("weight", fmt.Sprint(d.Weight, d.WeightBy)),
 		shown("mode", d.ModeText()),
 		shown("memory", d.MaxBytes),
 		shown("memory persist", d.persistText()),

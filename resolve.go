@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -33,6 +34,7 @@ const (
 	maxMaxEntries = 10_000_000
 	maxRepeatBans = 7
 	leastMaxBody  = 1 << 10
+	fairWait      = 5000 // milliseconds
 )
 
 var zoneName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
@@ -63,6 +65,7 @@ func (h *Handler) resolve() (*definition, httplimit.Options, error) {
 	h.resolveCounting(&c, &d.Rules)
 	h.resolveCosts(&c, &d.Rules)
 	h.resolveBans(&c, &d.Rules)
+	h.resolveFair(&c, &d.Rules)
 	h.resolveStores(&c, d)
 	h.resolveLease(&c, &d.Rules)
 	options := h.resolveOptions(&c)
@@ -161,7 +164,7 @@ func resolveWindow(c *setting.Checker, limitOption, windowOption string, r Rate)
 func (h *Handler) resolveKey(c *setting.Checker, r *zone.Rules) {
 	onMissing, err := key.ParseMissing(cmp.Or(h.OnMissingKey, string(key.MissingIP)))
 	c.Check("on_missing_key", err)
-	r.Key, err = key.Parse(cmp.Or(h.Key, key.Default), key.Options{
+	r.Key, err = key.Parse(cmp.Or(h.Key, map[bool]string{false: key.Default, true: "global"}[h.Fair != ""]), key.Options{
 		IPv4Prefix:    int(c.Number("ipv4_prefix", h.IPv4Prefix, key.DefaultIPv4Prefix, 0, 32)),
 		IPv6Prefix:    int(c.Number("ipv6_prefix", h.IPv6Prefix, key.DefaultIPv6Prefix, 0, 128)),
 		OnMissing:     onMissing,
@@ -170,7 +173,7 @@ func (h *Handler) resolveKey(c *setting.Checker, r *zone.Rules) {
 		Show:          h.ShowKeys,
 	})
 	c.Check("key", err)
-	if err == nil && (h.IgnoreCase || h.IgnoreAccents) && !r.Key.HasText() {
+	if err == nil && (h.IgnoreCase || h.IgnoreAccents) && !r.Key.HasText() && h.Fair == "" {
 		c.Failf(map[bool]string{true: "ignore_case", false: "ignore_accents"}[h.IgnoreCase], "it has no effect on the key %s; use a key such as {body.username}, or remove it", r.Key)
 	}
 
@@ -220,12 +223,44 @@ func (h *Handler) resolveBans(c *setting.Checker, r *zone.Rules) {
 	}
 }
 
+func (h *Handler) resolveFair(c *setting.Checker, r *zone.Rules) {
+	r.ByVisitors, r.Weight = strings.EqualFold(h.Fair, "visitors"), 1
+	switch {
+	case c.Err != nil || h.Fair == "" && h.Weight == "":
+		return
+	case h.Weight != "" && (h.Fair == "" || r.ByVisitors):
+		c.Failf("weight", "it is for the values of a template, as in fair {header.X-Org}; add that, or remove it")
+	case len(r.Key.Placeholders()) == 0 && (r.HasBans() || r.Count == limiter.CountAttempts):
+		c.Failf("fair", "on a global key, ban and count attempts would punish everyone; put them in a zone of their own")
+	case !r.ByVisitors && !strings.Contains(h.Fair, "{"):
+		c.Failf("fair", "%q has no placeholder; write visitors, or a template such as {header.X-Org}", h.Fair)
+	case strings.Contains(string(h.Weight), "{"):
+		r.WeightBy = c.Placeholder("weight", string(h.Weight))
+	case h.Weight != "":
+		if r.Weight, _ = strconv.Atoi(string(h.Weight)); r.Weight < 1 || r.Weight > zone.MaxWeight {
+			c.Failf("weight", "%q is not a whole number from 1 to %d, or a placeholder", h.Weight, zone.MaxWeight)
+		}
+	}
+	r.MaxWait = cmp.Or(r.MaxWait, fairWait)
+
+	// Strangers are told apart by their addresses, and requests without a value are one flow.
+	template, options := h.Fair, r.Key.Options
+	if options.OnMissing = key.MissingShared; r.ByVisitors {
+		template = key.Default
+	}
+	var err error
+	r.Fair, err = key.Parse(template, options)
+	c.Check("fair", err)
+}
+
 func (h *Handler) resolveBody(c *setting.Checker, r *zone.Rules, o *httplimit.Options) {
 	o.MaxBody = c.Number("max_body", h.MaxBody, body.DefaultMax, leastMaxBody, body.LargestMax)
 	switch {
 	case c.Err != nil:
 	case key.BodyFields(r.RateFrom) != nil:
 		c.Failf("rate_from", "a client could write its own rates into the body; use plan %s to pick among yours", r.RateFrom)
+	case key.BodyFields(r.WeightBy) != nil:
+		c.Failf("weight", "a client could write its own weight into the body; use a placeholder that it cannot set")
 	case key.BodyFields(r.ModeBy) != nil:
 		c.Failf("mode", "a client could write observe into the body; use a placeholder that it cannot set")
 	case h.MaxBody != nil && r.BodyFields(o.CostBy) == nil && r.MaxWait == 0:

@@ -25,12 +25,12 @@ func TestHandlersOfOneZoneMustAgreeOnAllButTheirOwnOptions(t *testing.T) {
 		"count": `"attempts", "count_status": null`, "count_status": `[403]`, "reserve": `false`, "ban": `"1h"`, "mode": `"observe"`,
 		"memory": `{"max_size": 8192}`, "redis": `{"addresses": ["localhost:1"]}`, "postgres": `{"url": "postgres://localhost:1"}`, "on_error": `"deny"`,
 		"lease": `true`, "max_wait": `"1s"`, "rate_from": `"{vars.rates}"`, "timezone": `"Asia/Tokyo"`,
-		"ignore_case": `true`, "ignore_accents": `true`, "cost_body": `["llm"]`, "reset_on": `[2]`, "repeat_bans": `["1d"]`,
+		"fair": `"visitors"`, "weight": `2`, "ignore_case": `true`, "ignore_accents": `true`, "cost_body": `["llm"]`, "reset_on": `[2]`, "repeat_bans": `["1d"]`,
 	}
 	// Some options do not go with the base as it is.
 	prepared := map[string]string{
 		"lease": `"count": "passed", "count_status": null`, "timezone": `"window": "calendar-day"`,
-		"ignore_case": `"key": "{body.a}"`, "ignore_accents": `"key": "{body.a}"`, "max_body": `"key": "{body.a}"`, "repeat_bans": `"ban": "1h"`,
+		"weight": `"fair": "{host}"`, "fair": `"key": "{host}", "max_wait": "1s"`, "ignore_case": `"key": "{body.a}"`, "ignore_accents": `"key": "{body.a}"`, "max_body": `"key": "{body.a}"`, "repeat_bans": `"ban": "1h"`,
 	}
 	define := func(name, change string) *definition {
 		var h Handler

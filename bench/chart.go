@@ -3,26 +3,41 @@ package main
 import (
 	"fmt"
 	"html"
-	"slices"
 )
 
 // chart draws each limiter's throughput as a share of its bare server's.
 func chart(cases []*proxyCase) []byte {
-	const left, unit, top, rowHeight, width = 230.0, 400.0, 64, 22, 780
-	cases = slices.DeleteFunc(slices.Clone(cases), func(c *proxyCase) bool { return c.base == c || c.load.connections == 1 })
+	var bars []bar
+	for _, c := range cases {
+		if c.base != c && c.load.connections > 1 {
+			bars = append(bars, bar{c.name, c.perSecond.over(c.base.perSecond), c.ours})
+		}
+	}
+	return barChart("Throughput as a share of the same server with no limiter",
+		fmt.Sprintf("Blue is sliding_ratelimit. Bars are medians of %d rounds, and lines span the quartiles.", *rounds), bars)
+}
+
+type bar struct {
+	name   string
+	shares series
+	ours   bool
+}
+
+func barChart(title, subtitle string, cases []bar) []byte {
+	const left, unit, top, rowHeight, width = 250.0, 400.0, 64, 22, 780
 	bottom := top + rowHeight*len(cases)
 
 	svg := fmt.Appendf(nil, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="13" fill="#1f2328">
 <rect width="100%%" height="100%%" fill="white"/>
-<text x="16" y="24" font-size="15" font-weight="bold">Throughput as a share of the same server with no limiter</text>
-<text x="16" y="44" fill="#59636e">Blue is sliding_ratelimit. Bars are medians of %d rounds, and lines span the quartiles.</text>
-`, width, bottom+32, *rounds)
+<text x="16" y="24" font-size="15" font-weight="bold">%s</text>
+<text x="16" y="44" fill="#59636e">%s</text>
+`, width, bottom+32, title, subtitle)
 	for share := 0.0; share <= 1; share += 0.25 {
 		svg = fmt.Appendf(svg, `<path d="M%.0f %dV%d" stroke="#d1d9e0"/><text x="%[1]f" y="%[4]d" text-anchor="middle" fill="#59636e">%g</text>`+"\n",
 			left+unit*share, top-6, bottom, bottom+18, share)
 	}
 	for i, c := range cases {
-		shares, y, colour := c.perSecond.over(c.base.perSecond), top+i*rowHeight, "#a8b1ba"
+		shares, y, colour := c.shares, top+i*rowHeight, "#a8b1ba"
 		if c.ours {
 			colour = "#4a90d9"
 		}

@@ -97,7 +97,7 @@ func customersThroughProxy(s *session) {
 	w.rates = []string{statedRates}
 	var cases []*customerCase
 	add := func(name, options string, base *customerCase) *customerCase {
-		c := &customerCase{proxyCase: proxyCase{name: name, load: load{64, 2000, false}}}
+		c := &customerCase{proxyCase: proxyCase{name: name, load: load{connections: 64, keys: 2000}}}
 		c.proxy = caddyCase(s, binary, handler(len(cases), 900_000, "log", `, "rates": [{"limit": 900000000, "window": "1d"}]`+options))()
 		if base != nil {
 			c.base = &base.proxyCase

@@ -4,7 +4,7 @@
 //	go run -C bench . [flags] [suite...]
 //
 // The suites are proxy, distance, leases, admitted, waiting, customers, scans, bodies,
-// outage, handler, memory, persist, redis, postgres and replay; the default is all.
+// outage, fair, flows, handler, memory, persist, redis, postgres and replay; the default is all.
 package main
 
 import (
@@ -28,7 +28,7 @@ var (
 	replicas    = flag.Int("replicas", 3, "processes for each case of the proxy suite, which share its rounds")
 	roundTime   = flag.Duration("time", time.Second, "length of one round of one case, in whole seconds")
 	only        = flag.String("only", "", "in the proxy, leases and customers suites, run only the cases that match this regular expression, and their baselines")
-	chartFile   = flag.String("chart", "", "write the proxy suite's chart to this SVG file")
+	chartFile   = flag.String("chart", "", "write the chart of the proxy or the fair suite to this SVG file")
 	profiles    = flag.String("profiles", "", "after the proxy suite's rounds, write a CPU profile of each of our cases to this directory")
 	against     = flag.String("against", "", "a commit of this repository to compare with, in the proxy and distance suites")
 	traefikPath = flag.String("traefik", "", "a Traefik binary to compare with")
@@ -40,12 +40,12 @@ func main() {
 	flag.Parse()
 	suites := map[string]func(*session){
 		"proxy": proxySuite, "distance": distanceSuite, "leases": leasesSuite, "admitted": admittedSuite, "waiting": waitingSuite,
-		"customers": customersSuite, "scans": scansSuite, "bodies": bodiesSuite, "outage": outageSuite,
+		"customers": customersSuite, "scans": scansSuite, "bodies": bodiesSuite, "outage": outageSuite, "fair": fairSuite, "flows": flowsSuite,
 		"handler": handlerSuite, "memory": memorySuite, "persist": persistSuite, "redis": redisSuite, "postgres": postgresSuite, "replay": replaySuite,
 	}
 	names := flag.Args()
 	if len(names) == 0 {
-		names = []string{"proxy", "distance", "leases", "admitted", "waiting", "customers", "scans", "bodies", "outage", "handler", "memory", "persist", "redis", "postgres", "replay"}
+		names = []string{"proxy", "distance", "leases", "admitted", "waiting", "customers", "scans", "bodies", "outage", "fair", "flows", "handler", "memory", "persist", "redis", "postgres", "replay"}
 	}
 
 	s := new(session)

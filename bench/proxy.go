@@ -37,7 +37,7 @@ type proxy struct {
 
 func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	binary, earlier := s.buildCaddy(), s.buildEarlier()
-	many, busy, lone, flood := load{64, 2000, false}, load{64, 200, false}, load{1, 2000, false}, load{64, 1, true}
+	many, busy, lone, flood := load{connections: 64, keys: 2000}, load{connections: 64, keys: 200}, load{connections: 1, keys: 2000}, load{connections: 64, keys: 1, refused: true}
 	add := func(name string, l load, start func() *proxy, base *proxyCase, rivals ...*proxyCase) *proxyCase {
 		c := &proxyCase{name: name, load: l, start: start, rivals: slices.DeleteFunc(rivals, func(c *proxyCase) bool { return c == nil })}
 		c.base, cases = cmp.Or(base, c), append(cases, c)
@@ -96,6 +96,14 @@ func proxyCases(s *session, redis, postgres string) (cases []*proxyCase) {
 	ours("Redis, with slots", many, overRedis+withSlots, bare)
 	ours("PostgreSQL, with slots", many, overPostgres+withSlots, bare)
 	ours("Memory, with max_wait", many, `, "max_wait": "1s"`, bare)
+	capped := func(name, fair, cookie string, rivals ...*proxyCase) *proxyCase {
+		return add(name, load{connections: 64, keys: 2000, cookie: cookie},
+			caddyCase(s, binary, `{"handler": "sliding_ratelimit", "limit": 100, "window": "concurrent", "key": "global", "max_wait": "5s", "fair": "`+fair+`"}`), bare, rivals...)
+	}
+	unfair := capped("A cap", "", "")
+	capped("A cap, fair to tenants", "{header.X-Key}", "", unfair)
+	capped("A cap, fair to strangers", "visitors", "", unfair)
+	capped("A cap, fair to a cookie", "visitors", cookieAged(time.Hour), unfair)
 
 	theirFlood := mholt("Flood, mholt/caddy-ratelimit", flood, 1, bare)
 	ours("Flood, memory", flood, "", bare, theirFlood)
@@ -123,11 +131,7 @@ func caddyCase(s *session, binary string, handlers ...string) func() *proxy {
 		config := s.file("caddy.json", fmt.Sprintf(`{"admin": {"listen": %q, "config": {"persist": false}},
 			"apps": {"http": {"servers": {"bench": {"listen": [%q], "routes": [{"handle": [%s]}]}}}}}`,
 			p.admin, p.address, strings.Join(append(handlers, `{"handler": "static_response", "body": "OK"}`), ",")))
-		p.Process = testserver.Run(s, func() *exec.Cmd {
-			cmd := exec.Command(binary, "run", "--config", config)
-			cmd.Env = append(os.Environ(), "XDG_DATA_HOME="+filepath.Dir(config), "XDG_CONFIG_HOME="+filepath.Dir(config))
-			return cmd
-		}, testserver.Listening(p.address))
+		p.Process = testserver.Run(s, func() *exec.Cmd { return caddyWithKnownSecret(s, binary, config) }, testserver.Listening(p.address))
 		return p
 	}
 }

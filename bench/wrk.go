@@ -13,7 +13,7 @@ const wrkScript = `
 local requests, turn, began = {}, 0, os.time()
 function init(args)
   for key = 1, tonumber(args[1]) do
-    requests[key] = wrk.format(nil, nil, { ["X-Key"] = "key-" .. key, ["X-Rates"] = args[2] })
+    requests[key] = wrk.format(nil, nil, { ["X-Key"] = "key-" .. key, ["X-Rates"] = args[2], Cookie = wrk.headers.Cookie })
   end
 end
 function request()
@@ -37,6 +37,7 @@ const newKeys = 0
 type load struct {
 	connections, keys int
 	refused           bool // whether its requests are meant to be refused
+	cookie            string
 }
 
 type wrkResult struct {
@@ -57,6 +58,9 @@ func newWrk(s *session) wrk {
 // run stops the benchmark if the answers are not those that the load is meant to get.
 func (w wrk) run(name, address string, l load, duration time.Duration) (r wrkResult) {
 	args := []string{"-t1", fmt.Sprint("-c", l.connections), fmt.Sprint("-d", int(duration.Seconds())), "-s", w.script, "http://" + address + "/", "--", fmt.Sprint(l.keys)}
+	if l.cookie != "" {
+		args = append([]string{"-H", "Cookie: " + l.cookie}, args...)
+	}
 	output, err := exec.Command(w.program, append(args, w.rates...)...).Output()
 	w.check(err)
 	_, result, _ := strings.Cut(string(output), "RESULT")

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -17,6 +18,8 @@ import (
 	"time"
 
 	"golang.org/x/net/websocket"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/testserver"
 )
 
 // streamer is a backend whose responses last until a test ends them.
@@ -291,4 +294,36 @@ func TestCountsPersistOverRestarts(t *testing.T) {
 	})
 	contains(t, n.awaitLog("saved counts cannot be loaded"), "cut short or damaged", "api.log.counts.damaged")
 	n.expect("/api", []int{200, 200, 200, 429})
+}
+
+func TestUploadsThatStallGiveTheirSlotsToAnotherClient(t *testing.T) {
+	t.Parallel()
+	const slots = 20
+	g := newGate()
+	n := startCaddy(t, fmt.Sprintf("sliding_ratelimit /refusing %[1]d/concurrent {\nkey global\n}\nsliding_ratelimit /waiting %[1]d/concurrent {\nkey global\nmax_wait 25s\n}\n", slots)+
+		startBackend(t, func(_ http.ResponseWriter, r *http.Request) {
+			g.reached.Add(1)
+			_, _ = io.Copy(io.Discard, r.Body)
+		}))
+	answers := make(chan string, 2*slots)
+	for i := range 2 * slots {
+		conn, err := net.Dial("tcp", testserver.Address(n.port))
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer func() { _ = conn.Close() }()
+		_, _ = fmt.Fprintf(conn, "POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: 99999\r\n\r\n%9000s", []string{"/refusing", "/waiting"}[i%2], "")
+		go func() {
+			line, _ := bufio.NewReader(conn).ReadString('\n')
+			answers <- line
+		}()
+	}
+	n.await("the uploads to hold every slot", func() bool { return g.reached.Load() == 2*slots })
+
+	other := []string{"X-Forwarded-For", "192.0.2.7"}
+	n.expect("/waiting", []int{200}, other...)
+	n.await("the other zone to let it in", func() bool { return n.get("/refusing", other...).status == http.StatusOK })
+	for range 2 {
+		contains(t, <-answers, " 408 ")
+	}
 }

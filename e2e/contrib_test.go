@@ -29,7 +29,7 @@ func TestEveryDashboardQueryHasDataAndEveryAlertCanFire(t *testing.T) {
 	program := testserver.Program(t, "PROMETHEUS", "prometheus")
 	redis := testserver.StartRedis(t)
 	n := startCaddy(t, zoneAt("api", "2/1h", "ban 1h", "memory {\nmax_size 4KiB\n}", redisServer(redis).block("timeout 200ms"))+
-		zoneAt("leased", "1000/1h", "lease", redisServer(redis).block("timeout 200ms"))+zoneAt("queued", "1/20ms 2/concurrent", "max_wait 1s"))
+		zoneAt("leased", "1000/1h", "lease", redisServer(redis).block("timeout 200ms"))+zoneAt("queued", "1/20ms 2/concurrent", "max_wait 1s", "fair visitors"))
 
 	rules, _ := contrib(t, "prometheus/alerts.yml")
 	config := n.write("prometheus.yml", fmt.Sprintf(`
@@ -74,7 +74,7 @@ scrape_configs: [{job_name: caddy, static_configs: [{targets: [%q]}]}]
 		taken[panel.ID] = true
 		for _, target := range panel.Targets {
 			zone := "api"
-			for word, other := range map[string]string{"leased": "leased", "wait": "queued", "running": "queued"} {
+			for word, other := range map[string]string{"leased": "leased", "wait": "queued", "running": "queued", "visitor": "queued"} {
 				if strings.Contains(target.Expr, word) {
 					zone = other
 				}

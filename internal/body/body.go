@@ -113,14 +113,15 @@ func (b *Body) readInTime(most int64, interrupt func()) Problem {
 	if interrupt == nil {
 		room /= 2
 	}
+	b.interrupt = interrupt
 	for fits && b.end == nil && int64(len(b.head)) <= most && !overdue.Load() {
 		fits = b.readMore(most, room)
 	}
-	switch {
+	switch gaveWay := b.arrived(); {
 	case !timer.Stop():
 		interrupting.Wait()
 		return TooSlow
-	case !fits:
+	case !fits || gaveWay:
 		return NoRoom
 	}
 	return 0

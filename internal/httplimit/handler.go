@@ -15,6 +15,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/reply"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/visitor"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
@@ -23,7 +24,10 @@ const moduleName = "sliding_ratelimit"
 // Group is a zone and the handlers that share it.
 type Group struct {
 	*zone.Zone
+	Secret *visitor.Secret // for fair visitors
+
 	handlers []*Handler
+	hasCosts bool      // any of them has
 	needs    bodyNeeds // of its usage handlers
 
 	// followed is whether another zone can follow any of the handlers. It is known once all routes are.
@@ -86,6 +90,7 @@ func (g *Group) NewHandler(options Options, place *routeinfo.Place) *Handler {
 	if (options.Cost != 1 || options.CostBy != "") && g.Sizes()[0] == store.Concurrent && g.RateFrom == "" {
 		g.WarnOnce("cost applies to windows, and this zone has only concurrent rates, which count requests; add one such as 100/1m, or remove it")
 	}
+	g.hasCosts = g.hasCosts || options.Cost > 1 || options.CostBy != ""
 	if options.MaxBody >= g.needs.most {
 		g.needs = g.bodyNeeds(Options{MaxBody: options.MaxBody, Response: options.Response})
 	}

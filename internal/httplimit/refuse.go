@@ -18,11 +18,15 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/reply"
 )
 
-func (h *Handler) refuse(w http.ResponseWriter, r *http.Request, c *zoneCheck, from key.Values) error {
+func (h *Handler) refuse(s *requestState, w http.ResponseWriter, r *http.Request, c *zoneCheck, from key.Values) error {
 	reason := c.reason()
 	why := reply.Refusal{Reason: reason, Status: cmp.Or(reason.Status(), h.options.Status), RetryAfter: c.retryAfter}
 	if read, ok := from.(*withFields); ok && read.lacking != nil {
 		why.Reason = why.Naming(read.lacking)
+	}
+	if d := &c.decision; h.zone.ByVisitors && reason == reply.OverLimit && !d.Banned() && d.Wait() <= max(h.zone.MaxWait, decision.BusyWait) {
+		why.Reloads = s.reloads(r)
+		h.offerCookie(s, r, why.Status, w.Header())
 	}
 	why.SetFields(w.Header())
 

@@ -13,6 +13,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/meter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/routeinfo"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
@@ -28,6 +29,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	h.zone.NotePeer(r)
 	repl := replacerOf(r)
 	s := stateOf(r, repl, h.place.AccessLogs)
+	h.zone.noteVisitor(s, r)
 
 	var who client
 	if len(h.needs.fields) > 0 {
@@ -51,7 +53,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		s.refundBefore(c)
 		s.writeFields(w.Header())
 		s.writeOpenAIFields(w.Header())
-		return h.refuse(w, r, c, who.values)
+		return h.refuse(s, w, r, c, who.values)
 	}
 
 	if s.hasUnconfirmed() && !h.place.MayMeetAnother(r) {
@@ -64,7 +66,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	if c.styles() != 0 {
 		s.writeFields(w.Header())
 	}
-	if !c.needsWatching() {
+	if !c.needsWatching() && !h.zone.lacksCookie(s, r) {
 		return next.ServeHTTP(w, r)
 	}
 	return h.watch(s, c, &who, w, r, next)
@@ -83,7 +85,8 @@ type client struct {
 
 	values     key.Values
 	problem    body.Problem
-	bodyIsGone bool   // a backend may be reading it
+	bodyIsGone bool // a backend may be reading it
+	flow       *limiter.Flow
 	onWait     func() // nil unless something is to be done before it waits in a queue
 }
 
@@ -138,6 +141,11 @@ func (h *Handler) decide(s *requestState, r *http.Request, who *client) *zoneChe
 	c.noteKey(h, &who.key)
 	c.problem, c.observing, c.pastBackend = who.problem, who.observing, h.isPastBackend(r)
 	asked := who.request()
+	if z.Fair != nil && !who.keyless {
+		var clear bool
+		asked.Flow, clear = z.flowOf(s, r, who.values)
+		who.flow, who.keyless = asked.Flow, !clear
+	}
 	asked.Refundable = z.isFollowed()
 	asked.Last = asked.Refundable && z.HasBans() && !h.place.MayMeetAnother(r)
 
@@ -163,7 +171,7 @@ func (h *Handler) decide(s *requestState, r *http.Request, who *client) *zoneChe
 	case who.keyless:
 		c.decision = decision.Decision{Outcome: decision.Keyless}
 	default:
-		c.decision, c.reserved = z.Limiter.Take(r.Context(), asked)
+		c.decision, c.reserved = z.take(r, asked)
 	}
 	if c.decision.Outcome == decision.Unlimited {
 		*c = zoneCheck{} // the next zone may get the same spare
@@ -176,6 +184,9 @@ func (h *Handler) decide(s *requestState, r *http.Request, who *client) *zoneChe
 
 	if earlier == nil || earlier.verdict != c.verdict {
 		z.Reporter.Decided(c.verdict, &c.decision, &who.key, func() netip.Addr { return key.ClientAddress(r) })
+		if z.ByVisitors {
+			z.Reporter.VisitorDecided(s.visitor.Class, c.verdict)
+		}
 	}
 	if c.decision.BanBegan {
 		z.Reporter.Banned(c.observing, &c.decision, &who.key, key.ClientAddress(r))
@@ -189,6 +200,11 @@ func (h *Handler) watch(s *requestState, c *zoneCheck, who *client, w http.Respo
 	if h.zone.Settles() {
 		watched.settlement = &settlement{key: who.key, address: key.ClientAddress(r), mayForgive: who.named && !isSafe(r.Method)}
 	}
+	if c.reserved.HasSlot() && !c.observing && body.MayStall(r) {
+		watched.upload = uploads.Watch(body.Slots{Zone: h.zone.Name, Key: c.key}, clientOf(r, who.flow), r, interrupter(w))
+		defer watched.upload.Release()
+		defer c.responseEnded() // first, so that whoever has cut it off finds the slot free
+	}
 	if fields := h.zone.CostBody; fields != nil && !fields.IsRead(r) {
 		if watched.settlement.isMetered = true; fields.IsLLM() {
 			watched.settlement.prompt, watched.settlement.isFree = meter.WatchPrompt(r), fields.IsFree(r)
@@ -198,6 +214,9 @@ func (h *Handler) watch(s *requestState, c *zoneCheck, who *client, w http.Respo
 		defer watched.responseEnded(false) // after a panic, which is how a proxy gives up on a response
 	}
 	err := next.ServeHTTP(watched, r)
+	if watched.upload.WasCutOff() && !c.answered {
+		err = caddyhttp.Error(http.StatusRequestTimeout, errStalled)
+	}
 	watched.returned, watched.failure = true, err
 	watched.headersLeaving(statusOf(err))
 	watched.responseEnded(err == nil)
@@ -212,6 +231,7 @@ func (w *watcher) headersLeaving(status int) {
 		return
 	}
 	c.answered = true
+	w.upload.End()
 	// That draft has no fields on a redirect, where a quota of 0 could keep the client from following it.
 	c.redirected = status/100 == 3 && c.styles()&headers.Draft12 != 0
 	s.fields.NoteUpstream(w.Header())
@@ -222,9 +242,12 @@ func (w *watcher) headersLeaving(status int) {
 	s.fields.KeepTighter(w.Header())
 	s.writeOpenAIFields(w.Header())
 	// A cache would show one client's quota to all.
-	if c.styles() != 0 && c.handler.place.IsForSharedCaches(w.request, status, w.Header()) && s.refuser() == nil {
+	if c.styles() != 0 && c.handler.place.Says(routeinfo.IsShared, w.request, status, w.Header()) && s.refuser() == nil {
 		s.fields.Write(w.Header(), nil)
 		s.cacheable = true
+	}
+	if c.handler.zone.ByVisitors {
+		c.handler.offerCookie(s, w.request, status, w.Header())
 	}
 	if c.reserved.HasSlot() || w.isMetering() {
 		w.expectLastByte(status)

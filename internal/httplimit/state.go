@@ -19,8 +19,9 @@ const stateVar = moduleName + ".state"
 // requestState is all that the zones know of one request and its response.
 type requestState struct {
 	// Most requests meet one zone, and then the state is one allocation.
-	first  zoneCheck
-	fields headers.Fields
+	first   zoneCheck
+	fields  headers.Fields
+	visitor visitorState
 
 	cacheable bool // the response is, so it carries no fields
 }

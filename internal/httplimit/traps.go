@@ -25,7 +25,10 @@ type reading struct {
 
 // identifying returns what says who a client is, and what its limits are.
 func (g *Group) identifying() []reading {
-	readings := []reading{{"plan", g.PlanBy}, {"rate_from", g.RateFrom}}
+	readings := []reading{{"plan", g.PlanBy}, {"rate_from", g.RateFrom}, {"weight", g.WeightBy}}
+	for _, p := range g.Fair.Placeholders() {
+		readings = append(readings, reading{"fair", p})
+	}
 	for _, p := range g.Key.Placeholders() {
 		readings = append(readings, reading{"key", p})
 	}
@@ -108,7 +111,7 @@ func (h *Handler) traps(found *routeinfo.Findings) (warnings []string) {
 			warnings = append(warnings, reads+", which is set only after the limiter, so the client picks its own"+mendOrder)
 		case late:
 			warnings = append(warnings, reads+", which is set only after the limiter, so it is always empty"+mendOrder)
-		case r.option != "key" && p.FromClient() && !found.IsSetBefore(string(p)):
+		case r.option != "key" && r.option != "fair" && p.FromClient() && !found.IsSetBefore(string(p)):
 			warnings = append(warnings, reads+", which a client can forge unless an earlier handler sets it")
 		}
 	}

@@ -3,7 +3,6 @@ package httplimit
 import (
 	"net/http"
 	"strings"
-	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -40,6 +39,7 @@ func bodyOf(r *http.Request) *body.Body {
 	b, taken := caddyhttp.GetVar(r.Context(), bodyVar).(*body.Body)
 	if !taken {
 		b = body.Take(r)
+		b.Client = clientOf(r, nil)
 		caddyhttp.SetVar(r.Context(), bodyVar, b)
 	}
 	return b
@@ -57,7 +57,7 @@ func releaseBody(r *http.Request) {
 func (n *bodyNeeds) read(w http.ResponseWriter, r *http.Request, observing, tooLate bool) (key.Values, body.Problem) {
 	var interrupt func()
 	if !observing {
-		interrupt = func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now()) } // failing that, the next read ends it
+		interrupt = interrupter(w)
 	}
 	all := &withFields{Replacer: replacerOf(r), fields: n.fields, found: make([]string, len(n.fields))}
 	if tooLate && caddyhttp.GetVar(r.Context(), bodyVar) == nil {

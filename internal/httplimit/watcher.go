@@ -8,6 +8,8 @@ import (
 	"net/http"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/body"
 )
 
 // statusClientGone is what Caddy writes in place of a status when the client has left.
@@ -31,15 +33,19 @@ type watcher struct {
 	check   *zoneCheck
 	request *http.Request
 
-	settlement *settlement // nil unless the zone settles
-	returned   bool        // the handlers behind the zone have
-	failure    error       // what they returned
+	upload     *body.Upload // nil unless the request holds a slot, and has a body
+	settlement *settlement  // nil unless the zone settles
+	returned   bool         // the handlers behind the zone have
+	failure    error        // what they returned
 
 	// unsent is what is left of the body's stated length, if the request holds a slot or is metered. Otherwise it is 0.
 	unsent int64
 }
 
 func (w *watcher) WriteHeader(status int) {
+	if w.upload.WasCutOff() && !w.check.answered {
+		status = http.StatusRequestTimeout
+	}
 	if status >= http.StatusOK || status == http.StatusSwitchingProtocols {
 		w.headersLeaving(status)
 	}

@@ -137,8 +137,11 @@ func Parse(text string, options Options) (*Template, error) {
 // String returns the template with its shorthands written out.
 func (t *Template) String() string { return t.text }
 
-// Placeholders returns what the template reads, in order.
+// Placeholders returns what the template reads, in order. A nil Template reads nothing.
 func (t *Template) Placeholders() []Placeholder {
+	if t == nil {
+		return nil
+	}
 	placeholders := make([]Placeholder, len(t.parts))
 	for i, p := range t.parts {
 		placeholders[i] = p.placeholder

@@ -82,7 +82,11 @@ func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision
 
 	// Queue: nobody overtakes the key's waiters.
 	var waiter *queue.Waiter
-	if l.Queues() && !r.Observing {
+	isFair := r.Flow != nil && !r.Observing
+	if isFair && l.state.queues.HasWaiters(r.Key) && !r.neverFits() {
+		return l.waitFairly(ctx, asked, &r, queue.Behind(r.Limits))
+	}
+	if l.Queues() && !r.Observing && !isFair {
 		var behindOthers bool
 		waiter, behindOthers = l.state.queues.Join(r.Key, r.Cost, r.Limits)
 		defer func() { waiter.Leave(d) }()
@@ -104,7 +108,10 @@ func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision
 	if d.Passes() {
 		return d, reserved
 	}
-	if waiter != nil && l.queuePolicy().WaitsFor(d, l.maxWait(&r)) {
+	switch waits := l.queuePolicy().WaitsFor(d, l.maxWait(&r)); {
+	case waits && isFair:
+		return l.waitFairly(ctx, asked, &r, d)
+	case waits && waiter != nil:
 		return l.waitFirst(ctx, asked, &r, waiter, d)
 	}
 

@@ -273,7 +273,7 @@ func TestTheMostThatWait(t *testing.T) {
 		calls = w.a.Calls.Load()
 		time.Sleep(91 * time.Second)
 		synctest.Wait()
-		passed, refused, asked := outcomes[decision.Allowed].Load(), outcomes[decision.Refused].Load(), w.a.Calls.Load()-calls
+		passed, refused, asked := outcomes[decision.Allowed].Load(), outcomes[decision.Refused].Load()+outcomes[decision.Busy].Load(), w.a.Calls.Load()-calls
 		if passed != 10_000 || refused != 1011 || asked > 2*passed {
 			w.Errorf("%d passed and %d were refused, with %d calls", passed, refused, asked)
 		}

@@ -79,6 +79,9 @@ type Request struct {
 	// NoSlot requests take none, as when they hold one of the zone's already.
 	NoSlot bool
 
+	// Flow is nil unless the request is to wait in the fair order.
+	Flow *Flow
+
 	// OnWait, unless it is nil, is called before the request begins to wait.
 	OnWait func()
 }

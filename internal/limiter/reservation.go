@@ -7,6 +7,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/inflight"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/lease"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/queue"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -39,6 +40,9 @@ type Reservation struct {
 	// record is in the charge's backend. In a shared zone, mirror has the slot in the other one,
 	// so that both the store and the fallback know of it when an outage begins or ends.
 	record, mirror *inflight.Record
+
+	// waiter is set if the fair order is to hear of the request's end.
+	waiter *queue.Waiter
 }
 
 // reserve takes over the charge and the slot of a request that passes. block and mirror may be nil.
@@ -120,7 +124,10 @@ func (r *Reservation) Cancel() (d decision.Decision, known bool) {
 
 // EndAt is Settle, or SettleMatch if the status matched, and frees the slot.
 func (r *Reservation) EndAt(cost int64, matched bool) (decision.Decision, bool) {
-	if r.hasSlot {
+	if r.settled {
+		cost = r.Settled
+	}
+	if r.waiter.Served(cost); r.hasSlot {
 		r.hasSlot = false   // if settling calls the store, the slot goes in the same step
 		r.mirror.FreeSlot() // first, or the store could admit a request that the node then has no slot for
 		defer r.freeSlot()

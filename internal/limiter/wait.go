@@ -25,8 +25,11 @@ func (l *Limiter) queuePolicy() queue.Policy {
 // hasETA reports whether a request's wait can be known ahead. In a zone that settles
 // it cannot, since any charge before it may be given back.
 func (l *Limiter) hasETA(r *resolved) bool {
-	neverFits := slices.ContainsFunc(r.Limits.Windows, func(w algorithms.Window) bool { return r.need() > w.Limit })
-	return !l.Settles() && len(r.Limits.Windows) > 0 && !neverFits
+	return !l.Settles() && len(r.Limits.Windows) > 0 && !r.neverFits()
+}
+
+func (r *resolved) neverFits() bool {
+	return slices.ContainsFunc(r.Limits.Windows, func(w algorithms.Window) bool { return r.need() > w.Limit })
 }
 
 // guard returns none unless the zone is a log with ETAs, since no other is exact enough to need one.
@@ -100,14 +103,17 @@ func (l *Limiter) wait(ctx context.Context, asked *Request, r *resolved, w *queu
 	for goesOn := true; goesOn; goesOn = waiting.GoesOn(d) {
 		if !waiting.Sleep(ctx, d, d.LacksSlot() && l.holdsEverySlot(r)) {
 			l.forgetOverflow(r.Key)
-			d = d.WithOutcome(decision.Busy) // it has left, and so was never over its limit
+			d = d.WithOutcome(decision.Busy) // it has given up, and so was never over its limit
 			break
 		}
 		if l.refresh(asked, r, w); r.isOverruled() {
 			d = l.overrule(r)
 			break
 		}
-		d, reserved = l.askAgain(r, guard.Ahead)
+		d, reserved = l.askInTurn(r, guard.Ahead)
+	}
+	if l.sharesSlots(r) {
+		l.remote.StopsWaiting(r.Key, r.Limits, l.claimOf(r, -1), d.Passes())
 	}
 	d.Waited = waiting.Waited()
 	return d, reserved
@@ -119,6 +125,33 @@ func (l *Limiter) refresh(asked *Request, r *resolved, w *queue.Waiter) {
 	if r.Limits != nil {
 		w.SetLimits(r.Limits)
 	}
+}
+
+// askInTurn is askAgain, but leaves a free slot to another node whose turn it is.
+func (l *Limiter) askInTurn(r *resolved, ahead int64) (d decision.Decision, reserved *Reservation) {
+	if !l.sharesSlots(r) {
+		return l.askAgain(r, ahead)
+	}
+	claim := l.claimOf(r, 0)
+	if l.remote.YieldsSlot(r.Key, r.Limits, claim) {
+		d = queue.Behind(r.Limits)
+	} else {
+		d, reserved = l.askAgain(r, ahead)
+	}
+	if d.LacksSlot() && claim.Held < r.Limits.Slots {
+		l.remote.WaitsForSlot(r.Key, r.Limits, claim)
+	}
+	return d, reserved
+}
+
+func (l *Limiter) sharesSlots(r *resolved) bool {
+	return l.remote != nil && r.Limits != nil && r.takesSlot()
+}
+
+// claimOf returns how this node stands with a key's slots, once its waiters have changed by so many.
+func (l *Limiter) claimOf(r *resolved, change int64) backend.Claim {
+	d, _ := backend.Inspect(l.local, r.Key, r.Limits, 1) // memory never fails
+	return backend.Claim{Held: d.Slots().Used, Waiting: max(0, l.state.queues.WaitingFor(r.Key)+change)}
 }
 
 // askAgain admits a waiter if it fits, and dates its charge so many milliseconds ahead.

@@ -12,6 +12,9 @@ import (
 //go:embed page.html
 var page string
 
+// reloadTags repeat the fields, which a site's own header directive could replace.
+const reloadTags = `<meta name="referrer" content="same-origin"><meta http-equiv="refresh" content="1">`
+
 func (why Refusal) writePage(w http.ResponseWriter) error {
 	title, advice := "This request cannot be served", html.EscapeString(why.noRetry)+"."
 	switch why.Reason {
@@ -23,7 +26,11 @@ func (why Refusal) writePage(w http.ResponseWriter) error {
 	if why.RetryAfter > 0 {
 		advice = "Please try again in " + waitInWords(int(why.RetryAfter)) + "."
 	}
-	writeBody(w, why.Status, "text/html; charset=utf-8", []byte(strings.ReplaceAll(strings.Replace(page, "$advice", advice, 1), "$title", title)))
+	reload := ""
+	if why.Reloads {
+		title, advice, reload = "This site is busy", "The page will load by itself in a moment.", reloadTags
+	}
+	writeBody(w, why.Status, "text/html; charset=utf-8", []byte(strings.NewReplacer("$title", title, "$advice", advice, "$reload", reload).Replace(page)))
 	return nil
 }
 

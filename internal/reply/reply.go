@@ -74,6 +74,9 @@ type Refusal struct {
 	Status     int
 	RetryAfter int32 // seconds; 0 if it is no use to retry
 
+	// Reloads has a browser try again after a second.
+	Reloads bool
+
 	// Violated names the policies that refuse. Only a Problem lists them.
 	Violated []string
 
@@ -96,6 +99,10 @@ func (why Refusal) Message() string {
 // SetFields sets what every refusal carries, even one that an error route writes.
 func (why Refusal) SetFields(h http.Header) {
 	forbidCaching(h)
+	if why.Reloads {
+		// The Referer of the reload shows a browser that keeps no cookies.
+		h["Refresh"], h["Referrer-Policy"] = []string{"1"}, []string{"same-origin"}
+	}
 	if why.RetryAfter > 0 {
 		h["Retry-After"] = []string{strconv.Itoa(int(why.RetryAfter))}
 	}

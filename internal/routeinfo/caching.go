@@ -17,33 +17,42 @@ func DirectsCaches(name string) bool {
 // DeferredCaching returns the fields of that kind which the limiter's site sets as a response leaves, in lower case.
 func (p *Place) DeferredCaching() []string { return p.surveyed().deferredCaching }
 
-// IsForSharedCaches reports whether a response says that they may keep it, or will once its site has added its own fields.
-func (p *Place) IsForSharedCaches(r *http.Request, status int, h http.Header) bool {
-	return allowsSharing(h) || slices.ContainsFunc(p.surveyed().deferredSharing, func(d deferredHeader) bool { return d.applies(r, status, h) })
+// Says reports whether a response's fields pass a test, or will once its site has added its own.
+func (p *Place) Says(test func(http.Header) bool, r *http.Request, status int, h http.Header) bool {
+	return test(h) || slices.ContainsFunc(p.surveyed().deferredHeaders, func(d deferredHeader) bool { return test(d.fields) && d.applies(r, status, h) })
 }
 
-func allowsSharing(h http.Header) (allows bool) {
+// IsShared reports whether a response is meant for shared caches.
+func IsShared(h http.Header) bool { return cacheControl(h, false, "public", "s-maxage") }
+
+// MayBeShared is also true of one that has a lifetime, and does not forbid them to keep it.
+func MayBeShared(h http.Header) bool {
+	return cacheControl(h, h["Expires"] != nil, "public", "s-maxage", "max-age")
+}
+
+func cacheControl(h http.Header, shared bool, sharing ...string) bool {
 	for _, line := range h["Cache-Control"] {
 		for directive := range strings.SplitSeq(strings.ToLower(line), ",") {
-			switch directive = strings.TrimSpace(directive); {
-			case directive == "private" || directive == "no-store":
+			directive = strings.TrimSpace(directive)
+			if directive == "private" || directive == "no-store" {
 				return false
-			case directive == "public" || strings.HasPrefix(directive, "s-maxage"):
-				allows = true
 			}
+			name, _, _ := strings.Cut(directive, "=")
+			shared = shared || slices.Contains(sharing, name)
 		}
 	}
-	return allows
+	return shared
 }
 
-// deferredHeader is when a header directive takes effect.
+// deferredHeader is what a header directive sets as a response leaves, and when.
 type deferredHeader struct {
 	within  []caddyhttp.MatcherSets
 	require *caddyhttp.ResponseMatcher
+	fields  http.Header
 }
 
-func newDeferredHeader(within []caddyhttp.MatcherSets, require *caddyhttp.ResponseMatcher) deferredHeader {
-	d := deferredHeader{require: require}
+func newDeferredHeader(within []caddyhttp.MatcherSets, ops *headers.RespHeaderOps) deferredHeader {
+	d := deferredHeader{require: ops.Require, fields: ops.Set}
 	for _, sets := range within {
 		stable, _ := stableMatchers(sets)
 		d.within = append(d.within, stable)
@@ -63,12 +72,10 @@ func findDeferredCaching(sites []site) {
 		routes.eachHandler(func(h handler, within []caddyhttp.MatcherSets) {
 			deferred := deferredCaching(h)
 			if names = union(names, deferred); deferred != nil {
-				if ops := h.module.(*headers.Handler).Response; allowsSharing(ops.Set) {
-					sharing = append(slices.Clip(sharing), newDeferredHeader(within, ops.Require))
-				}
+				sharing = append(slices.Clip(sharing), newDeferredHeader(within, h.module.(*headers.Handler).Response))
 			}
 			if p := h.limiter; p != nil {
-				p.deferredCaching, p.deferredSharing = union(p.deferredCaching, names), append(p.deferredSharing, sharing...)
+				p.deferredCaching, p.deferredHeaders = union(p.deferredCaching, names), append(p.deferredHeaders, sharing...)
 			}
 		})
 	})

@@ -49,7 +49,7 @@ type Place struct {
 	meetsAnother    predicate
 	responder       Responder
 	deferredCaching []string
-	deferredSharing []deferredHeader
+	deferredHeaders []deferredHeader
 	errorRoutes     routeList // of enclosingErrors
 	findings        Findings
 }

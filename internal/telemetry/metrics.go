@@ -4,6 +4,7 @@ package telemetry
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/backend"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/visitor"
 )
 
 const prefix = "caddy_sliding_ratelimit_"
@@ -39,6 +41,7 @@ type History struct {
 	leased, leasedAfterWait, losses     prometheus.Counter
 	missingKeys                         prometheus.Counter
 	reported, estimated                 prometheus.Counter
+	visitors                            [len(visitor.ClassNames)][len(verdictNames)]atomic.Int64
 	latency, waits                      prometheus.Histogram
 
 	mu       sync.Mutex
@@ -121,6 +124,11 @@ func (r *Reporter) Metered(estimated bool) {
 	}
 }
 
+// VisitorDecided reports a decision under fair visitors, which Decided hears of too.
+func (r *Reporter) VisitorDecided(class visitor.Class, v Verdict) {
+	r.history.visitors[class][v].Add(1)
+}
+
 // KeyMissing reports a request that lacks the zone's key.
 func (h *History) KeyMissing() { h.missingKeys.Inc() }
 
@@ -143,13 +151,16 @@ var (
 	waitingDesc   = describe("waiting_requests", "Requests that wait in a queue on this node.")
 	runningDesc   = describe("running_requests", "Requests that hold a slot on this node.")
 
+	visitorsDesc        = describe("visitor_decisions_total", "Requests decided under fair visitors, by the age of their cookie.", "class", "decision")
+	waitingVisitorsDesc = describe("waiting_visitor_requests", "Requests that wait on this node under fair visitors, by the age of their cookie.", "class")
+
 	journalDesc = describe("journal_changes", "Changes that wait on this node for the shared store.")
 	writtenDesc = describe("journal_written_total", "Changes that have reached the shared store late.")
 	droppedDesc = describe("journal_dropped_total", "Changes that the shared store will never get.")
 )
 
-func describe(name, help string) *prometheus.Desc {
-	return prometheus.NewDesc(prefix+name, help, []string{"zone"}, nil)
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc(prefix+name, help, append([]string{"zone"}, labels...), nil)
 }
 
 // Gauges are read from a zone when it is scraped.
@@ -161,9 +172,10 @@ type Gauges struct {
 	Journal func() backend.JournalStats
 	Leases  bool // whether the zone asks for them
 
-	Waiting func() int // nil if no request can wait
-	Running func() int64
-	Slots   bool // whether it expects a concurrent rate; a grant can bring one to any
+	Waiting   func() int          // nil if no request can wait
+	WaitingIn func(class int) int // nil without fair visitors
+	Running   func() int64
+	Slots     bool // whether it expects a concurrent rate; a grant can bring one to any
 }
 
 // Describe implements prometheus.Collector. It describes nothing, which lets
@@ -190,6 +202,13 @@ func (r *Reporter) Collect(metrics chan<- prometheus.Metric) {
 	}
 	if running := r.gauges.Running(); r.gauges.Slots || running > 0 {
 		metrics <- prometheus.MustNewConstMetric(runningDesc, prometheus.GaugeValue, float64(running), h.zone)
+	}
+	for class := 0; r.gauges.WaitingIn != nil && class < len(h.visitors); class++ {
+		name := visitor.ClassNames[class]
+		metrics <- prometheus.MustNewConstMetric(waitingVisitorsDesc, prometheus.GaugeValue, float64(r.gauges.WaitingIn(class)), h.zone, name)
+		for v, verdict := range verdictNames {
+			metrics <- prometheus.MustNewConstMetric(visitorsDesc, prometheus.CounterValue, float64(h.visitors[class][v].Load()), h.zone, name, verdict)
+		}
 	}
 	if r.gauges.Meters {
 		metrics <- h.reported

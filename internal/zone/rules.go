@@ -27,6 +27,12 @@ type Rules struct {
 	Key    *key.Template
 	Exempt []netip.Prefix
 
+	// Fair is nil without that option. With ByVisitors it is for the requests that have no cookie.
+	Fair       *key.Template
+	ByVisitors bool
+	Weight     int
+	WeightBy   key.Placeholder
+
 	limiter.Policy
 	CostHeader string
 	CostBody   *meter.Fields
@@ -47,14 +53,14 @@ func (r *Rules) Sizes() []int64 {
 	return slices.Sorted(maps.Keys(sizes))
 }
 
-// BodyFields returns those that the key and the plan read, and then any of cost.
+// BodyFields returns those that the key reads, and then any of fair, the plan and cost.
 func (r *Rules) BodyFields(cost key.Placeholder) []*body.Field {
-	return key.BodyFields(append(r.Key.Placeholders(), r.PlanBy, cost)...)
+	return key.BodyFields(slices.Concat(r.Key.Placeholders(), r.Fair.Placeholders(), []key.Placeholder{r.PlanBy, cost})...)
 }
 
 // ReadsAddress reports whether a client's address decides its key, its plan or whether it is counted.
 func (r *Rules) ReadsAddress() bool {
-	return r.Key.ReadsClientIP() || r.PlanBy == key.ClientIP || len(r.Exempt) > 0
+	return r.Key.ReadsClientIP() || r.PlanBy == key.ClientIP || len(r.Exempt) > 0 || r.Fair != nil && r.Fair.ReadsClientIP()
 }
 
 // HasSlots reports whether any rate is concurrent.
@@ -63,6 +69,9 @@ func (r *Rules) HasSlots() bool { return slices.Contains(r.Sizes(), store.Concur
 // warnings returns what is legal, but probably not meant.
 func (r *Rules) warnings() []string {
 	warnings := r.Key.Warnings()
+	if r.Fair != nil {
+		warnings = append(warnings, r.Fair.Warnings()...)
+	}
 	if _, listed := r.Plans["default"]; listed {
 		warnings = append(warnings, "the plan named default is only for the value default; unlisted values get the zone's own rates")
 	}
@@ -78,6 +87,17 @@ func (r *Rules) warnings() []string {
 		warnings = append(warnings, "ban and count attempts apply to a request whose window has no room within max_wait, and max_wait is as long as every window; shorten it, or remove them")
 	}
 	return warnings
+}
+
+// FairText returns that option as config spells it.
+func (r *Rules) FairText() string {
+	switch {
+	case r.ByVisitors:
+		return "visitors"
+	case r.Fair != nil:
+		return r.Fair.String()
+	}
+	return ""
 }
 
 // ModeText returns the mode as config spells it.

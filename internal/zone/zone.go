@@ -30,7 +30,7 @@ type Zone struct {
 
 	table                                *memory.Table
 	shared                               *shared.Store
-	planOf, ratesOf, modeOf              *Lookup
+	planOf, ratesOf, modeOf, weightOf    *Lookup
 	ownPlan                              *Plan
 	byValue                              map[string]*Plan  // nil means unlimited
 	byRange                              key.Ranges[*Plan] // the plans of byValue that name addresses
@@ -79,6 +79,9 @@ func New(name string, rules *Rules, r Resources) *Zone {
 	if z.Queues() {
 		gauges.Waiting = z.Limiter.Waiting
 	}
+	if z.ByVisitors {
+		gauges.WaitingIn = z.Limiter.WaitingIn
+	}
 	if r.Shared != nil {
 		gauges.Up, gauges.Journal, z.stopProbing = z.StoreUp, r.State.Journal().Stats, r.Shared.Serve(z.keyspace())
 	}
@@ -95,6 +98,9 @@ func New(name string, rules *Rules, r Resources) *Zone {
 		z.Logger.Warn(warning)
 	}
 	z.planOf, z.modeOf, z.ratesOf = z.NewLookup("plan", z.PlanBy), z.NewLookup("mode", z.ModeBy), z.NewLookup("rate_from", z.RateFrom)
+	if z.weightOf = z.NewLookup("weight", z.WeightBy); z.Fair != nil {
+		z.Fair.Warn = z.Key.Warn
+	}
 	return z
 }
 

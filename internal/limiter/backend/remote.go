@@ -205,5 +205,10 @@ func (r *Remote) metadata(key store.Key, limits *store.Limits, op store.Metadata
 	return result, err
 }
 
+// Metadata reads or writes texts that belong to the whole zone.
+func (r *Remote) Metadata(limits *store.Limits, op store.MetadataOp) (store.Result, error) {
+	return r.metadata(store.Key{}, limits, op)
+}
+
 // Source implements Backend.
 func (*Remote) Source() decision.Source { return decision.FromStore }

@@ -1,6 +1,10 @@
 package backend
 
-import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
+import (
+	"crypto/rand"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
+)
 
 // State is what a node keeps for a zone beside its counts, from one config to the next.
 type State struct {
@@ -9,6 +13,8 @@ type State struct {
 	Forgiven *Forgiven
 
 	lastReadings *lastReadings
+	claims       *keymap.Map[*claims]
+	node         string // names this one among claims
 	clock        func() int64
 }
 
@@ -17,6 +23,7 @@ func NewState(budget *keymap.Budget, clock func() int64) State {
 	s := State{Cache: newCache(budget, clock), Journal: &Journal{clock: clock}, lastReadings: &lastReadings{clock: clock}, clock: clock}
 	s.Journal.changes.Budget, s.lastReadings.keys.Budget = budget.Part(), budget.Part()
 	s.Forgiven = &Forgiven{until: keymap.Map[int64]{Budget: budget.Part()}, clock: clock}
+	s.claims, s.node = &keymap.Map[*claims]{Budget: budget}, rand.Text()[:8]
 	return s
 }
 
@@ -25,5 +32,6 @@ func (s State) Sweep() {
 	s.Cache.sweep()
 	s.Journal.sweep()
 	s.Forgiven.sweep()
+	s.claims.Sweep(func(c *claims) bool { return c.isStale(s.clock()) })
 	s.lastReadings.keys.Sweep(s.lastReadings.isStale)
 }

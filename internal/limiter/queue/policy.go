@@ -12,6 +12,9 @@ const (
 	// LongestWait bounds MaxWait.
 	LongestWait = 5 * 60 * 1000
 
+	// MostOfAKey is how many of its requests may wait under a MaxWait.
+	MostOfAKey = 1000
+
 	// pendingWait stands in for a MaxWait of 0.
 	pendingWait = 10 * time.Second
 
@@ -45,7 +48,7 @@ func (p Policy) Limits() Limits {
 	if p.MaxWait == 0 {
 		return Limits{OfKey: 256, OfZone: math.MaxInt64}
 	}
-	return Limits{OfKey: 1000, OfZone: 10_000}
+	return Limits{OfKey: MostOfAKey, OfZone: 10_000}
 }
 
 // WaitsFor reports whether a request that has so many milliseconds left waits for what holds it back.
@@ -70,7 +73,7 @@ func (p Policy) Begin(w *Waiter, guard Guard) *Wait {
 	return &Wait{Policy: p, waiter: w, guard: guard, began: time.Now(), pause: firstPause}
 }
 
-// Sleep returns when a request that d holds back is to ask again, or false if ctx has ended.
+// Sleep returns when a request that d holds back is to ask again, or false if it is to give up.
 // slotsAreLocal is whether it lacks a slot that only this node can free.
 func (w *Wait) Sleep(ctx context.Context, d decision.Decision, slotsAreLocal bool) bool {
 	again := millis(d.Wait())
@@ -84,6 +87,9 @@ func (w *Wait) Sleep(ctx context.Context, d decision.Decision, slotsAreLocal boo
 
 	deadline := w.deadline(d)
 	woken := w.waiter.await(ctx, time.Now().Add(again), deadline)
+	if woken.givesUp {
+		return false
+	}
 	if delay := min(w.guard.delay(woken), time.Until(deadline)); delay > 0 {
 		select {
 		case <-time.After(delay):

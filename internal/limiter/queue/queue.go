@@ -14,11 +14,12 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 )
 
-// Queues keeps each key's requests in the order of their arrival. A request joins before
-// the store decides it, and stays if it has to wait. It outlives a config.
+// Queues keeps each key's requests in the order of their arrival, or in the fair order. In the
+// first, a request joins before the store decides it, and stays if it has to wait. It outlives a config.
 type Queues struct {
 	byKey         keymap.Map[*queue]
 	keys, waiting atomic.Int64
+	inClass       [Classes]atomic.Int64
 }
 
 // New returns queues that count their bytes in budget.
@@ -40,7 +41,9 @@ func (l *Load) add(sign, cost int64) { l.Requests, l.Cost = l.Requests+sign, l.C
 
 // queue is one key's requests. Its shard's lock guards it, and its waiters' links.
 type queue struct {
+	// A queue has both orders only for a while after a reload.
 	front, back *Waiter
+	fair        *fairOrder
 
 	// waiting have stayed, and arriving are finding out whether to.
 	waiting, arriving Load
@@ -51,13 +54,15 @@ type queue struct {
 
 // Waiter is one request in its key's queue.
 type Waiter struct {
-	queues         *Queues
-	shard          *keymap.Shard[*queue]
-	key            store.Key
-	queue          *queue // nil once it has left
-	previous, next *Waiter
-	cost           int64
-	limits         *store.Limits
+	queues               *Queues
+	shard                *keymap.Shard[*queue]
+	key                  store.Key
+	queue                *queue // nil once it has left
+	previous, next       *Waiter
+	cost                 int64
+	limits               *store.Limits
+	fair                 *fairPlace // nil in the order of arrival
+	hasAsked, turnedAway bool
 
 	// countedIn is the queue's waiting or arriving, once the request has reserved.
 	countedIn *Load
@@ -72,23 +77,34 @@ type wakeUp struct {
 	// first wake-up, it is that of all the others.
 	behind int64
 	first  bool
+
+	// givesUp has it leave instead.
+	givesUp bool
 }
 
 // Join puts a request last in its key's queue, and reports whether anyone waits there.
 func (qs *Queues) Join(key store.Key, cost int64, limits *store.Limits) (w *Waiter, behindOthers bool) {
-	w = &Waiter{queues: qs, key: key, cost: cost, limits: limits, wakeUps: make(chan wakeUp, 1)}
-	w.shard = qs.byKey.Lock(key)
+	w = qs.lockedWaiter(key, cost, limits)
 	defer w.shard.Unlock()
-	w.queue = w.shard.Get(key)
-	if w.queue == nil {
-		w.queue = &queue{front: w}
-		w.shard.Put(key, w.queue, int64(unsafe.Sizeof(*w.queue)))
-		qs.keys.Add(1)
+	if w.previous = w.queue.back; w.previous == nil {
+		w.queue.front = w
 	} else {
-		w.previous, w.queue.back.next = w.queue.back, w
+		w.previous.next = w
 	}
 	w.queue.back = w
 	return w, w.queue.waiting.Requests > 0
+}
+
+// lockedWaiter returns one that is in neither order yet. The caller must unlock its shard.
+func (qs *Queues) lockedWaiter(key store.Key, cost int64, limits *store.Limits) *Waiter {
+	w := &Waiter{queues: qs, key: key, cost: cost, limits: limits, wakeUps: make(chan wakeUp, 1)}
+	w.shard = qs.byKey.Lock(key)
+	if w.queue = w.shard.Get(key); w.queue == nil {
+		w.queue = new(queue)
+		w.shard.Put(key, w.queue, int64(unsafe.Sizeof(*w.queue)))
+		qs.keys.Add(1)
+	}
+	return w
 }
 
 // Reserve has later requests leave room for this one, and returns the room that others have
@@ -103,8 +119,11 @@ func (w *Waiter) Reserve() (ahead Load) {
 	return Load{waiting.Requests + arriving.Requests, waiting.Cost + min(arriving.Cost, arriving.Requests*w.cost)}
 }
 
-// Stay lets a request that has reserved wait, unless its key or its zone has the most waiters already.
+// Stay lets a request that has reserved wait, unless its key has the most waiters already, or its zone has and no key has more.
 func (w *Waiter) Stay(most Limits) bool {
+	if w.queues.WaitingFor(w.key) >= most.OfKey || !w.queues.makeRoom(w.key, most) {
+		return false
+	}
 	w.shard.Lock()
 	defer w.shard.Unlock()
 	if w.queue.waiting.Requests >= most.OfKey {
@@ -129,25 +148,31 @@ func (w *Waiter) SetLimits(limits *store.Limits) {
 
 func (w *Waiter) waits() bool { return w.countedIn == &w.queue.waiting }
 
-// await returns when it is time to ask the store again, or ctx has ended. The front
-// of a queue asks at again, and any waiter asks a last time at its deadline.
+// await returns when it is time to ask the store again, or to give up. The next waiter asks
+// at again. In the order of arrival, any waiter asks a last time at its deadline.
 func (w *Waiter) await(ctx context.Context, again, deadline time.Time) (woken wakeUp) {
 	w.shard.Lock()
-	if again.After(deadline) || w.previous != nil {
+	if w.fair != nil && w.hasAsked {
+		w.fair.order.putBack(w, again)
+	}
+	if again.After(deadline) || w.previous != nil || w.fair != nil {
 		again = deadline
 	}
 	w.shard.Unlock()
 
+	timedOut := false
 	select {
 	case woken = <-w.wakeUps:
 	case <-ctx.Done():
 	case <-time.After(time.Until(again)):
-		w.shard.Lock()
-		defer w.shard.Unlock()
-		if !w.queue.started {
-			w.queue.started, woken = true, wakeUp{behind: w.queue.waiting.Cost - w.cost, first: true}
-		}
+		timedOut = true
 	}
+	w.shard.Lock()
+	defer w.shard.Unlock()
+	if timedOut && !w.queue.started {
+		w.queue.started, woken = true, wakeUp{behind: w.queue.waiting.Cost - w.cost, first: true}
+	}
+	woken.givesUp, w.hasAsked = w.turnedAway || timedOut && w.fair != nil, true
 	return woken
 }
 
@@ -166,38 +191,53 @@ func (w *Waiter) Leave(d decision.Decision) {
 	}
 	w.shard.Lock()
 	defer w.shard.Unlock()
-	w.unlink()
+	q := w.queue
+	if w.uncount(d.Passes()); w.fair == nil {
+		w.unlink()
+	}
 	// If the key is banned or the store has failed, nobody has a reason to wait.
 	room := boundless
 	if !d.Banned() && d.Rates() > 0 {
 		room = Load{d.Slots().Remaining, d.Remaining()}
 	}
-	w.queue.wakeThoseThatFit(room, w.limits)
-	w.queue = nil
+	q.wakeThoseThatFit(room, w.limits)
+	if q.fair != nil {
+		q.fair.chooseThoseThatFit(room, w.limits)
+	}
+	if w.queue = nil; q.front == nil && q.waiting.Requests == 0 && w.shard.Get(w.key) == q {
+		w.shard.Delete(w.key)
+		w.queues.keys.Add(-1)
+		if q.fair != nil && q.fair.timer != nil {
+			q.fair.timer.Stop()
+		}
+	}
+}
+
+// uncount gives up the request's place, unless it has been turned away and so has none.
+func (w *Waiter) uncount(admitted bool) {
+	if w.countedIn == nil {
+		return
+	}
+	if w.waits() {
+		w.queues.waiting.Add(-1)
+	}
+	w.countedIn.add(-1, w.cost)
+	if w.countedIn = nil; w.fair != nil {
+		w.fair.order.remove(w, admitted)
+	}
 }
 
 func (w *Waiter) unlink() {
 	q := w.queue
-	if w.waits() {
-		w.queues.waiting.Add(-1)
-	}
-	if w.countedIn != nil {
-		w.countedIn.add(-1, w.cost)
-	}
 	if w.next != nil {
 		w.next.previous = w.previous
 	} else {
 		q.back = w.previous
 	}
-	switch {
-	case w.previous != nil:
+	if w.previous != nil {
 		w.previous.next = w.next
-	case w.next != nil:
-		q.front = w.next
+	} else if q.front = w.next; q.front != nil {
 		q.front.wake(wakeUp{})
-	default:
-		w.shard.Delete(w.key)
-		w.queues.keys.Add(-1)
 	}
 }
 
@@ -205,7 +245,7 @@ func (w *Waiter) unlink() {
 // The room is under the given limits.
 func (q *queue) wakeThoseThatFit(room Load, limits *store.Limits) {
 	var ahead Load
-	for w, left := q.front, q.waiting.Requests; left > 0 && ahead.Requests < room.Requests && ahead.Cost+max(w.cost, 1) <= room.Cost; w = w.next {
+	for w, left := q.front, q.waiting.Requests; w != nil && left > 0 && ahead.Requests < room.Requests && ahead.Cost+max(w.cost, 1) <= room.Cost; w = w.next {
 		if w.waits() {
 			if room != boundless && !w.limits.SameRates(limits) {
 				return // the room says nothing of this waiter's rates, and the rest are behind it
@@ -217,7 +257,7 @@ func (q *queue) wakeThoseThatFit(room Load, limits *store.Limits) {
 	}
 }
 
-// WakeFirst tells the front of a key's queue that something has changed. It reports whether there is a queue.
+// WakeFirst tells the next waiter of a key's queue that something has changed. It reports whether there is a queue.
 func (qs *Queues) WakeFirst(key store.Key) bool {
 	if qs.keys.Load() == 0 {
 		return false
@@ -225,8 +265,11 @@ func (qs *Queues) WakeFirst(key store.Key) bool {
 	shard := qs.byKey.Lock(key)
 	defer shard.Unlock()
 	q := shard.Get(key)
-	if q != nil {
+	if q != nil && q.front != nil {
 		q.front.wake(wakeUp{})
+	}
+	if q != nil && q.fair != nil {
+		q.fair.reconsider()
 	}
 	return q != nil
 }

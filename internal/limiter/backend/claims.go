@@ -1,0 +1,150 @@
+package backend
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"sync"
+
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
+)
+
+// This file shares a key's slots among the nodes that have waiters. A node hears of its own free
+// slot first, and would keep it for ever. So those that wait say so in the store, and the others give way.
+
+// These are in milliseconds.
+const (
+	claimLife    = 1000
+	claimRenewal = 250
+	claimsFresh  = 50
+)
+
+const claimsName, claimsVersion = "waiting", 1
+
+// Claim is how a node stands with a key's slots. Its JSON is a stored format, with times on the store's clock.
+type Claim struct {
+	Held    int64 `json:"held"`
+	Waiting int64 `json:"waiting"`
+
+	Since int64 `json:"since"` // it has waited without getting a slot
+	Ends  int64 `json:"ends"`
+}
+
+type storedClaims struct {
+	Version int              `json:"version"`
+	ByNode  map[string]Claim `json:"nodes"`
+}
+
+// claims are what this node knows of a key's. Its own times are on the node's clock.
+type claims struct {
+	sync.Mutex
+	text       string
+	byNode     map[string]Claim
+	skew       int64
+	readAt     int64
+	since      int64 // 0 while the node has no waiter
+	renewAfter int64
+}
+
+// lockClaims returns those of a key, which the caller must unlock.
+func (r *Remote) lockClaims(key store.Key) *claims {
+	const heapBytes = 512
+	shard := r.claims.Lock(key)
+	c := shard.Get(key)
+	if c == nil {
+		c = new(claims)
+		shard.Put(key, c, heapBytes)
+	}
+	shard.Unlock()
+	c.Lock()
+	return c
+}
+
+func (c *claims) isStale(now int64) bool {
+	if !c.TryLock() {
+		return false
+	}
+	defer c.Unlock()
+	return now-c.readAt > claimLife
+}
+
+// readClaims finds none if the store fails.
+func (r *Remote) readClaims(key store.Key, limits *store.Limits, c *claims) (answered bool) {
+	found, err := r.metadata(key, limits, store.MetadataOp{Names: []string{claimsName}, Timed: true})
+	if c.readAt, c.byNode = r.clock(), map[string]Claim{}; err != nil {
+		return false
+	}
+	c.text, c.skew = found.Texts[0], found.Clock-c.readAt
+	var stored storedClaims
+	if json.Unmarshal([]byte(c.text), &stored) == nil && stored.Version == claimsVersion {
+		maps.Copy(c.byNode, stored.ByNode)
+	}
+	maps.DeleteFunc(c.byNode, func(_ string, claim Claim) bool { return claim.Ends <= found.Clock })
+	return true
+}
+
+func (r *Remote) writeClaim(key store.Key, limits *store.Limits, c *claims, own Claim) {
+	for try := 0; try < 2 && r.readClaims(key, limits, c); try++ {
+		own.Since, own.Ends = c.since+c.skew, c.readAt+c.skew+claimLife
+		if c.byNode[r.node] = own; own.Waiting == 0 {
+			delete(c.byNode, r.node)
+		}
+		text, _ := json.Marshal(storedClaims{claimsVersion, c.byNode})
+		written, err := r.metadata(key, limits, store.MetadataOp{
+			Names: []string{claimsName}, Writes: []store.Write{{Text: string(text), Life: claimLife}}, Guarded: true, Expected: c.text,
+		})
+		if err != nil || written.OK {
+			break
+		}
+	}
+	c.renewAfter = r.clock() + claimRenewal
+}
+
+// YieldsSlot reports whether the free slots are all due to other nodes' waiters. A node comes
+// first if it holds fewer, or as many and has waited longer.
+func (r *Remote) YieldsSlot(key store.Key, limits *store.Limits, own Claim) bool {
+	c := r.lockClaims(key)
+	now := r.clock()
+	if c.since = cmp.Or(c.since, now); now-c.readAt >= claimsFresh {
+		r.readClaims(key, limits, c)
+	}
+	var due int64
+	for node, other := range c.byNode {
+		if node != r.node && (other.Held < own.Held || other.Held == own.Held && other.Since < c.since+c.skew) {
+			due += min(other.Waiting, max(1, own.Held-other.Held))
+		}
+	}
+	c.Unlock()
+	if due == 0 {
+		return false
+	}
+	d, err := Inspect(r, key, limits, 1)
+	return err == nil && d.Slots().Remaining <= due
+}
+
+// WaitsForSlot is for a node whose next waiter has found none.
+func (r *Remote) WaitsForSlot(key store.Key, limits *store.Limits, own Claim) {
+	c := r.lockClaims(key)
+	defer c.Unlock()
+	if r.clock() >= c.renewAfter {
+		r.writeClaim(key, limits, c, own)
+	}
+}
+
+// StopsWaiting is for a waiter that leaves. If the node has a claim, it is corrected in the background.
+func (r *Remote) StopsWaiting(key store.Key, limits *store.Limits, own Claim, gotSlot bool) {
+	if !gotSlot && own.Waiting > 0 || r.claims.Load(key) == nil {
+		return
+	}
+	go func() {
+		c := r.lockClaims(key)
+		defer c.Unlock()
+		_, claimed := c.byNode[r.node]
+		if c.since = r.clock(); claimed && (own.Waiting == 0 || len(c.byNode) > 1) {
+			r.writeClaim(key, limits, c, own)
+		}
+		if own.Waiting == 0 {
+			c.since, c.renewAfter = 0, 0
+		}
+	}()
+}
