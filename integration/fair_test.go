@@ -52,7 +52,7 @@ func TestNoCookieIsSetWhereItCouldBeSharedOrIsOfNoUse(t *testing.T) {
 	f := newFixture(t)
 	for header, gets := range map[string]bool{
 		"Cache-Control no-cache": true, `Cache-Control "private, max-age=60"`: true, "/other >Cache-Control max-age=60": true,
-		"Cache-Control public": false, "Cache-Control max-age=60": false, "Expires 0": false, ">Cache-Control max-age=60": false,
+		"Cache-Control public": false, "Cache-Control max-age=60": false, "Expires 0": false, "CDN-Cache-Control max-age=60": false, "{\n+Cache-Control max-age=60\ndefer\n}": false, ">Cache-Control max-age=60": false,
 	} {
 		f.Load(zoneOf("z", "8/concurrent", "fair visitors") + "header " + header + "\nrespond 200")
 		equal(t, "whether there is a cookie under "+header, cookieIn(f.Expect("200", "/", pageLoad...)) != "", gets)
@@ -71,8 +71,10 @@ func TestInAnOverloadAStrangersPageLoadsOnceMore(t *testing.T) {
 	swarm := f.parallel(2, "/")
 	f.awaitWaiters("z", 2)
 
-	page := f.Expect("429", "/a?b", pageLoad...).Has("Refresh", "1", "Cache-Control", "no-store", "Referrer-Policy", "same-origin")
-	equal(t, "whether the page reloads", strings.Contains(page.Body.String(), `<meta http-equiv="refresh" content="1">`), true)
+	page := f.Expect("429", "/a?b", pageLoad...).Has("Refresh", "1; url=./a?b", "Cache-Control", "no-store", "Referrer-Policy", "same-origin")
+	equal(t, "whether the page reloads", strings.Contains(page.Body.String(), `<meta http-equiv="refresh" content="1; url=./a?b">`), true)
+	odd := f.Expect("429", `//other.example/"><b>?a="><b>`, pageLoad...).Body.String()
+	equal(t, "whether "+odd+" keeps its URL as text", strings.Contains(odd, `url=./%22%3E%3Cb%3E?a=&#34;&gt;&lt;b&gt;">`), true)
 	returned := make(chan int)
 	go func() { returned <- f.Get("/a?b&hold=visitor", append(pageLoad, "Cookie", cookieIn(page))...).Code }()
 	f.awaitWaiters("z", 3)
@@ -80,7 +82,7 @@ func TestInAnOverloadAStrangersPageLoadsOnceMore(t *testing.T) {
 
 	f.Load(zoneOf("z", "1/concurrent", "fair visitors", "max_wait 10ms") + b.proxy)
 	self := []string{"Referer", "http://example.com/a?b"}
-	f.Expect("429", "/a?b", slices.Concat(pageLoad, self, []string{"Cookie", cookieIn(page)})...).Has("Refresh", "1", "Set-Cookie", "")
+	f.Expect("429", "/a?b", slices.Concat(pageLoad, self, []string{"Cookie", cookieIn(page)})...).Has("Refresh", "1; url=./a?b", "Set-Cookie", "")
 	for _, headers := range [][]string{slices.Concat(pageLoad, self), slices.Concat(pageLoad, []string{"Sec-Purpose", "prefetch"}), nil} {
 		refusal := f.Expect("429", "/a?b", headers...).Has("Refresh", "")
 		equal(t, fmt.Sprint("whether it reloads for ", headers), strings.Contains(refusal.Body.String(), "refresh"), false)

@@ -21,8 +21,8 @@ const (
 
 var held atomic.Int64
 
-// arriving has the shares of the bodies that are still being read, by client and oldest first.
-var arriving = struct {
+// clients has the shares of each client, oldest first.
+var clients = struct {
 	sync.Mutex
 	byClient map[store.Key]*clientShares
 }{byClient: map[store.Key]*clientShares{}}
@@ -32,22 +32,25 @@ type clientShares struct {
 	bytes  int64
 }
 
-// share is one buffer's part of the budget. The lock of arriving guards it.
+// share is one buffer's part of the budget. The lock of clients guards it.
 type share struct {
 	// Client is whose body it is.
 	Client store.Key
 
 	reserved  int64
 	interrupt func() // set while it is arriving, and can give way
-	listed    bool
 	gaveWay   bool
 }
 
 // reserve makes it so many bytes, unless the node would then hold more than room. For a body that
 // is arriving, a client that has more gives up its newest instead.
 func (s *share) reserve(size, room int64) bool {
-	arriving.Lock()
-	defer arriving.Unlock()
+	clients.Lock()
+	defer clients.Unlock()
+	// Bodies that have arrived cannot give way, so the client with most leaves a part to the others.
+	if own := clients.byClient[s.Client]; own != nil && own.bytes > budget/2 {
+		room = min(room, budget-budget/8)
+	}
 	for !s.gaveWay && held.Load()+size-s.reserved > room {
 		if s.interrupt == nil || !s.takeFromLargest(size) {
 			return false
@@ -58,20 +61,18 @@ func (s *share) reserve(size, room int64) bool {
 	}
 	s.unlist()
 	held.Add(size - s.reserved)
-	if s.reserved, s.listed = size, s.interrupt != nil; s.listed {
-		own := cmp.Or(arriving.byClient[s.Client], new(clientShares))
-		own.shares, own.bytes, arriving.byClient[s.Client] = append(own.shares, s), own.bytes+size, own
-	}
+	own := cmp.Or(clients.byClient[s.Client], new(clientShares))
+	s.reserved, own.shares, own.bytes, clients.byClient[s.Client] = size, append(own.shares, s), own.bytes+size, own
 	return true
 }
 
 func (s *share) takeFromLargest(size int64) bool {
 	var largest *clientShares
 	most, seen := size, 0
-	if own := arriving.byClient[s.Client]; own != nil {
+	if own := clients.byClient[s.Client]; own != nil {
 		most += own.bytes
 	}
-	for _, other := range arriving.byClient {
+	for _, other := range clients.byClient {
 		if other.bytes > most {
 			largest, most = other, other.bytes
 		}
@@ -82,36 +83,39 @@ func (s *share) takeFromLargest(size int64) bool {
 	if largest == nil {
 		return false
 	}
-	newest := largest.shares[len(largest.shares)-1]
-	newest.gaveWay = true
-	newest.interrupt()
-	newest.releaseLocked()
-	return true
+	for _, newest := range slices.Backward(largest.shares) {
+		if newest.interrupt != nil {
+			newest.gaveWay = true
+			newest.interrupt()
+			newest.releaseLocked()
+			return true
+		}
+	}
+	return false
 }
 
 func (s *share) unlist() {
-	if !s.listed {
+	if s.reserved == 0 {
 		return
 	}
-	own := arriving.byClient[s.Client]
-	own.shares, own.bytes, s.listed = slices.DeleteFunc(own.shares, func(other *share) bool { return other == s }), own.bytes-s.reserved, false
+	own := clients.byClient[s.Client]
+	own.shares, own.bytes = slices.DeleteFunc(own.shares, func(other *share) bool { return other == s }), own.bytes-s.reserved
 	if len(own.shares) == 0 {
-		delete(arriving.byClient, s.Client)
+		delete(clients.byClient, s.Client)
 	}
 }
 
 // arrived ends the time in which it can give way, and reports whether it has.
 func (s *share) arrived() (gaveWay bool) {
-	arriving.Lock()
-	defer arriving.Unlock()
-	s.unlist()
+	clients.Lock()
+	defer clients.Unlock()
 	s.interrupt = nil
 	return s.gaveWay
 }
 
 func (s *share) release() {
-	arriving.Lock()
-	defer arriving.Unlock()
+	clients.Lock()
+	defer clients.Unlock()
 	s.releaseLocked()
 }
 

@@ -79,8 +79,21 @@ func TestTheClientWithMostOfTheBudgetGivesWay(t *testing.T) {
 		for range uploads {
 			got[<-problems]++
 		}
-		if got[NoRoom] != 1 || got[TooSlow] != uploads-1 || len(arriving.byClient) != 0 {
+		if got[NoRoom] != 1 || got[TooSlow] != uploads-1 {
 			t.Errorf("the uploads ended with %v", got)
 		}
 	})
+}
+
+func TestBodiesThatHaveArrivedLeaveRoomForAnotherClient(t *testing.T) {
+	hog, other := make([]share, budget>>20), share{Client: store.Key{2}}
+	for i := range hog {
+		hog[i].Client = store.Key{1}
+		hog[i].reserve(1<<20, budget)
+		defer hog[i].release()
+	}
+	if !other.reserve(1<<20, budget) {
+		t.Error("there is none")
+	}
+	other.release()
 }

@@ -55,6 +55,14 @@ func (s *requestState) reloads(r *http.Request) bool {
 	return err != nil || !strings.EqualFold(referer.Host, r.Host) || referer.RequestURI() != original.URL.RequestURI()
 }
 
+// ownURL returns the one that the client asked for, relative to itself. A reload with no URL would
+// only scroll, if the browser's has a fragment.
+func ownURL(r *http.Request) string {
+	original, _ := r.Context().Value(caddyhttp.OriginalRequestCtxKey).(http.Request)
+	uri, path := original.URL.RequestURI(), original.URL.EscapedPath()
+	return "./" + uri[strings.LastIndexByte(path, '/')+1:]
+}
+
 // lacksCookie reports whether the response is to bring one, if it turns out to be fit for that.
 func (g *Group) lacksCookie(s *requestState, r *http.Request) bool {
 	return g.ByVisitors && r.Method == http.MethodGet && s.visitor.Class == visitor.Stranger && !s.visitor.gotCookie

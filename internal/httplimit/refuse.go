@@ -25,7 +25,9 @@ func (h *Handler) refuse(s *requestState, w http.ResponseWriter, r *http.Request
 		why.Reason = why.Naming(read.lacking)
 	}
 	if d := &c.decision; h.zone.ByVisitors && reason == reply.OverLimit && !d.Banned() && d.Wait() <= max(h.zone.MaxWait, decision.BusyWait) {
-		why.Reloads = s.reloads(r)
+		if s.reloads(r) {
+			why.Reload = ownURL(r)
+		}
 		h.offerCookie(s, r, why.Status, w.Header())
 	}
 	why.SetFields(w.Header())

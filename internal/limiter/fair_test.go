@@ -146,6 +146,14 @@ func TestFairShares(t *testing.T) {
 				w.Errorf("got %+v and %+v", noisy, quiet)
 			}
 		}},
+		"a long request's end leaves nobody behind": {Policy{MaxWait: 2000}, slots(4), func(w *waitingRoom) {
+			noisy := &tenant{flow: flowOf(0, 1), connections: 20, takes: 200 * time.Millisecond}
+			long := &tenant{flow: flowOf(1, 1), connections: 1, takes: 8 * time.Second, pause: time.Second}
+			quiet := &tenant{flow: flowOf(2, 1), connections: 1, takes: 200 * time.Millisecond, pause: 9500 * time.Millisecond}
+			if w.load(12*time.Second, map[*tenant]*member{noisy: w.a, long: w.a, quiet: w.a}); quiet.served.Load() != 1 || quiet.longestWait.Load() > 400 {
+				w.Errorf("got %+v", quiet)
+			}
+		}},
 		"requests": {Policy{MaxWait: 5000}, per(10, 200), func(w *waitingRoom) {
 			hasShares(w, map[*tenant]float64{{flow: flowOf(1, 1), connections: 60}: 0.25, {flow: flowOf(2, 3), connections: 20}: 0.75})
 		}},

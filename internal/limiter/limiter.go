@@ -83,7 +83,7 @@ func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision
 	// Queue: nobody overtakes the key's waiters.
 	var waiter *queue.Waiter
 	isFair := r.Flow != nil && !r.Observing
-	if isFair && l.state.queues.HasWaiters(r.Key) && !r.neverFits() {
+	if isFair && l.state.queues.HasWaiters(r.Key) && !r.neverFits() && !r.NoSlot {
 		return l.waitFairly(ctx, asked, &r, queue.Behind(r.Limits))
 	}
 	if l.Queues() && !r.Observing && !isFair {

@@ -2,6 +2,7 @@ package reply
 
 import (
 	_ "embed"
+	"fmt"
 	"html"
 	"net/http"
 	"strings"
@@ -13,7 +14,7 @@ import (
 var page string
 
 // reloadTags repeat the fields, which a site's own header directive could replace.
-const reloadTags = `<meta name="referrer" content="same-origin"><meta http-equiv="refresh" content="1">`
+const reloadTags = `<meta name="referrer" content="same-origin"><meta http-equiv="refresh" content="1; url=%s">`
 
 func (why Refusal) writePage(w http.ResponseWriter) error {
 	title, advice := "This request cannot be served", html.EscapeString(why.noRetry)+"."
@@ -27,8 +28,8 @@ func (why Refusal) writePage(w http.ResponseWriter) error {
 		advice = "Please try again in " + waitInWords(int(why.RetryAfter)) + "."
 	}
 	reload := ""
-	if why.Reloads {
-		title, advice, reload = "This site is busy", "The page will load by itself in a moment.", reloadTags
+	if why.Reload != "" {
+		title, advice, reload = "This site is busy", "The page will load by itself in a moment.", fmt.Sprintf(reloadTags, html.EscapeString(why.Reload))
 	}
 	writeBody(w, why.Status, "text/html; charset=utf-8", []byte(strings.NewReplacer("$title", title, "$advice", advice, "$reload", reload).Replace(page)))
 	return nil

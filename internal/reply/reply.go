@@ -74,8 +74,8 @@ type Refusal struct {
 	Status     int
 	RetryAfter int32 // seconds; 0 if it is no use to retry
 
-	// Reloads has a browser try again after a second.
-	Reloads bool
+	// Reload, unless it is empty, is the URL that a browser is to load after a second.
+	Reload string
 
 	// Violated names the policies that refuse. Only a Problem lists them.
 	Violated []string
@@ -99,9 +99,9 @@ func (why Refusal) Message() string {
 // SetFields sets what every refusal carries, even one that an error route writes.
 func (why Refusal) SetFields(h http.Header) {
 	forbidCaching(h)
-	if why.Reloads {
+	if why.Reload != "" {
 		// The Referer of the reload shows a browser that keeps no cookies.
-		h["Refresh"], h["Referrer-Policy"] = []string{"1"}, []string{"same-origin"}
+		h["Refresh"], h["Referrer-Policy"] = []string{"1; url=" + why.Reload}, []string{"same-origin"}
 	}
 	if why.RetryAfter > 0 {
 		h["Retry-After"] = []string{strconv.Itoa(int(why.RetryAfter))}

@@ -1,6 +1,7 @@
 package routeinfo
 
 import (
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -23,15 +24,20 @@ func (p *Place) Says(test func(http.Header) bool, r *http.Request, status int, h
 }
 
 // IsShared reports whether a response is meant for shared caches.
-func IsShared(h http.Header) bool { return cacheControl(h, false, "public", "s-maxage") }
+func IsShared(h http.Header) bool { return shares(h["Cache-Control"], false, "public", "s-maxage") }
 
-// MayBeShared is also true of one that has a lifetime, and does not forbid them to keep it.
+// MayBeShared is also true of one that has a lifetime, for any cache or for a CDN, and does not forbid them to keep it.
 func MayBeShared(h http.Header) bool {
-	return cacheControl(h, h["Expires"] != nil, "public", "s-maxage", "max-age")
+	for name, lines := range h {
+		if DirectsCaches(name) && shares(lines, false, "public", "s-maxage", "max-age") {
+			return true
+		}
+	}
+	return shares(h["Cache-Control"], h["Expires"] != nil)
 }
 
-func cacheControl(h http.Header, shared bool, sharing ...string) bool {
-	for _, line := range h["Cache-Control"] {
+func shares(lines []string, shared bool, sharing ...string) bool {
+	for _, line := range lines {
 		for directive := range strings.SplitSeq(strings.ToLower(line), ",") {
 			directive = strings.TrimSpace(directive)
 			if directive == "private" || directive == "no-store" {
@@ -52,7 +58,9 @@ type deferredHeader struct {
 }
 
 func newDeferredHeader(within []caddyhttp.MatcherSets, ops *headers.RespHeaderOps) deferredHeader {
-	d := deferredHeader{require: ops.Require, fields: ops.Set}
+	d := deferredHeader{require: ops.Require, fields: http.Header{}}
+	maps.Copy(d.fields, ops.Add)
+	maps.Copy(d.fields, ops.Set)
 	for _, sets := range within {
 		stable, _ := stableMatchers(sets)
 		d.within = append(d.within, stable)
@@ -70,9 +78,11 @@ func findDeferredCaching(sites []site) {
 		var names []string
 		var sharing []deferredHeader
 		routes.eachHandler(func(h handler, within []caddyhttp.MatcherSets) {
-			deferred := deferredCaching(h)
-			if names = union(names, deferred); deferred != nil {
-				sharing = append(slices.Clip(sharing), newDeferredHeader(within, h.module.(*headers.Handler).Response))
+			if ops := deferredOps(h); ops != nil {
+				names = union(names, cachingFields(ops.Set))
+				if d := newDeferredHeader(within, ops); MayBeShared(d.fields) {
+					sharing = append(slices.Clip(sharing), d)
+				}
 			}
 			if p := h.limiter; p != nil {
 				p.deferredCaching, p.deferredHeaders = union(p.deferredCaching, names), append(p.deferredHeaders, sharing...)
@@ -81,12 +91,17 @@ func findDeferredCaching(sites []site) {
 	})
 }
 
-func deferredCaching(of handler) (names []string) {
+// deferredOps returns nil unless the handler changes a response's fields as it leaves.
+func deferredOps(of handler) *headers.RespHeaderOps {
 	h, ok := of.module.(*headers.Handler)
 	if !ok || h.Response == nil || h.Response.HeaderOps == nil || !h.Response.Deferred && h.Response.Require == nil {
 		return nil
 	}
-	for name := range h.Response.Set {
+	return h.Response
+}
+
+func cachingFields(h http.Header) (names []string) {
+	for name := range h {
 		if DirectsCaches(http.CanonicalHeaderKey(name)) {
 			names = append(names, strings.ToLower(name))
 		}

@@ -38,12 +38,12 @@ type storedClaims struct {
 // claims are what this node knows of a key's. Its own times are on the node's clock.
 type claims struct {
 	sync.Mutex
-	text       string
-	byNode     map[string]Claim
-	skew       int64
-	readAt     int64
-	since      int64 // 0 while the node has no waiter
-	renewAfter int64
+	text    string
+	byNode  map[string]Claim
+	skew    int64
+	readAt  int64
+	since   int64 // 0 while the node has no waiter
+	wroteAt int64
 }
 
 // lockClaims returns those of a key, which the caller must unlock.
@@ -97,7 +97,7 @@ func (r *Remote) writeClaim(key store.Key, limits *store.Limits, c *claims, own 
 			break
 		}
 	}
-	c.renewAfter = r.clock() + claimRenewal
+	c.wroteAt = r.clock()
 }
 
 // YieldsSlot reports whether the free slots are all due to other nodes' waiters. A node comes
@@ -126,7 +126,7 @@ func (r *Remote) YieldsSlot(key store.Key, limits *store.Limits, own Claim) bool
 func (r *Remote) WaitsForSlot(key store.Key, limits *store.Limits, own Claim) {
 	c := r.lockClaims(key)
 	defer c.Unlock()
-	if r.clock() >= c.renewAfter {
+	if r.clock()-c.wroteAt >= claimRenewal {
 		r.writeClaim(key, limits, c, own)
 	}
 }
@@ -140,11 +140,11 @@ func (r *Remote) StopsWaiting(key store.Key, limits *store.Limits, own Claim, go
 		c := r.lockClaims(key)
 		defer c.Unlock()
 		_, claimed := c.byNode[r.node]
-		if c.since = r.clock(); claimed && (own.Waiting == 0 || len(c.byNode) > 1) {
+		if c.since = r.clock(); claimed && (own.Waiting == 0 || len(c.byNode) > 1 && c.since-c.wroteAt >= claimsFresh) {
 			r.writeClaim(key, limits, c, own)
 		}
 		if own.Waiting == 0 {
-			c.since, c.renewAfter = 0, 0
+			c.since, c.wroteAt = 0, 0
 		}
 	}()
 }

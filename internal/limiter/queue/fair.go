@@ -30,14 +30,16 @@ type Flow struct {
 	Guess int64
 }
 
-// firstGuess stands in for a request's milliseconds until any has ended.
-const firstGuess = 100
+// A request's milliseconds are guessed at firstGuess until any has ended, and never at more than
+// longestGuess. Flows that arrive meanwhile would stay behind by as much as a guess was too high.
+const firstGuess, longestGuess = 100, 1000
 
 // fairOrder is guarded by its queue's lock.
 type fairOrder struct {
 	classes  *flowSet
 	arrivals uint64
-	guess    float64 // for a flow that has none
+	usual    float64 // service of a request, of late
+	running  int     // have been admitted, and are yet to be Served
 
 	// asking have been chosen, and are with the store. changed is whether room may have been made meanwhile.
 	asking  Load
@@ -76,7 +78,7 @@ func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Fl
 	defer w.shard.Unlock()
 	q := w.queue
 	if q.fair == nil {
-		q.fair = &fairOrder{classes: newFlowSet(), guess: firstGuess}
+		q.fair = &fairOrder{classes: newFlowSet(), usual: cmp.Or(float64(f.Guess), firstGuess)}
 	}
 	o, classID := q.fair, store.Key{byte(f.Class)}
 	if class := o.classes.byID[classID]; f.MostAhead > 0 && class != nil && class.waiting > f.MostAhead {
@@ -136,7 +138,7 @@ func (o *fairOrder) choose(w *Waiter) {
 		f.in.clock = max(f.in.clock, f.served) // nobody who waits has had less
 	}
 	p.flow.waiters.Remove(p.element)
-	p.element, p.charged = nil, cmp.Or(float64(p.Guess), p.flow.guess, o.guess)
+	p.element, p.charged = nil, cmp.Or(float64(p.Guess), min(cmp.Or(p.flow.guess, o.usual), longestGuess))
 	p.flow.count(-1, 1)
 	p.flow.charge(p.charged)
 	w.wake(wakeUp{behind: o.asking.Cost})
@@ -151,7 +153,8 @@ func (o *fairOrder) putBack(w *Waiter, again time.Time) {
 	p.element = p.flow.waiters.PushFront(w)
 	p.flow.count(1, -1)
 
-	o.blocked, o.blockedCost, o.blockedLimits, o.changed = !o.changed, w.cost, w.limits, false
+	o.blocked, o.blockedCost, o.blockedLimits = !o.changed, w.cost, w.limits
+	o.changed = o.changed && o.asking.Requests > 0
 	if shard := w.shard; o.timer == nil {
 		o.timer = time.AfterFunc(time.Until(again), func() {
 			shard.Lock()
@@ -174,8 +177,8 @@ func (o *fairOrder) remove(w *Waiter, admitted bool) {
 		return
 	}
 	if o.asking.add(-1, w.cost); admitted {
-		p.began, o.blocked = time.Now(), false
-		p.flow.moveClocks(p.charged)
+		p.began, o.blocked, o.running = time.Now(), false, o.running+1
+		p.flow.moveClocks(p.charged, o.usual)
 		return
 	}
 	p.flow.charge(-p.charged)
@@ -204,13 +207,15 @@ func (w *Waiter) Served(cost int64) {
 	p, service := w.fair, float64(cost)
 	if p.Guess == 0 {
 		service = max(time.Since(p.began).Seconds()*1000, 0.001)
-		p.flow.guess, p.order.guess = (cmp.Or(p.flow.guess, service)+service)/2, (p.order.guess+service)/2
+		p.flow.guess = (cmp.Or(p.flow.guess, service) + service) / 2
 	}
-	p.began = time.Time{}
+	o := p.order
+	p.began, o.usual, o.running = time.Time{}, (o.usual+min(max(service, 1), 2*o.usual))/2, o.running-1
 	p.flow.charge(service - p.charged)
-	p.flow.moveClocks(service - p.charged)
+	p.flow.moveClocks(service-p.charged, o.usual)
 	p.flow.count(0, -1)
-	p.order.advance()
+	o.advance()
+	w.dropIfUnused(w.shard.Get(w.key))
 }
 
 // Behind returns the decision of a request that others have kept from the store.

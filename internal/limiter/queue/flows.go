@@ -114,10 +114,14 @@ func (f *flow) charge(service float64) {
 	}
 }
 
-// moveClocks is for service that has been given, and not only set aside.
-func (f *flow) moveClocks(service float64) {
+// moveClocks is for service that has been given, and not only set aside. No clock gets more
+// than a usual request ahead of those who wait, or the end of a long one would put every newcomer far behind them.
+func (f *flow) moveClocks(service, usual float64) {
 	for ; f != nil; f = f.class {
-		f.in.clock += service / f.in.weight
+		s := f.in
+		if s.clock += service / s.weight; s.backlogged.Len() > 0 {
+			s.clock = min(s.clock, s.backlogged.first().served+usual)
+		}
 	}
 }
 

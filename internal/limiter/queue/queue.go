@@ -204,12 +204,19 @@ func (w *Waiter) Leave(d decision.Decision) {
 	if q.fair != nil {
 		q.fair.chooseThoseThatFit(room, w.limits)
 	}
-	if w.queue = nil; q.front == nil && q.waiting.Requests == 0 && w.shard.Get(w.key) == q {
-		w.shard.Delete(w.key)
-		w.queues.keys.Add(-1)
-		if q.fair != nil && q.fair.timer != nil {
-			q.fair.timer.Stop()
-		}
+	w.queue = nil
+	w.dropIfUnused(q)
+}
+
+// dropIfUnused keeps a queue whose requests still run, since their service is yet to be corrected.
+func (w *Waiter) dropIfUnused(q *queue) {
+	if q.front != nil || q.waiting.Requests > 0 || q.fair != nil && q.fair.running > 0 || w.shard.Get(w.key) != q {
+		return
+	}
+	w.shard.Delete(w.key)
+	w.queues.keys.Add(-1)
+	if q.fair != nil && q.fair.timer != nil {
+		q.fair.timer.Stop()
 	}
 }
 
