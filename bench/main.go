@@ -4,7 +4,7 @@
 //	go run -C bench . [flags] [suite...]
 //
 // The suites are proxy, distance, leases, admitted, waiting, customers, scans, bodies,
-// outage, fair, flows, handler, memory, persist, redis, postgres and replay; the default is all.
+// outage, fair, flows, attack, handler, memory, persist, redis, postgres and replay; the default is all.
 package main
 
 import (
@@ -40,12 +40,12 @@ func main() {
 	flag.Parse()
 	suites := map[string]func(*session){
 		"proxy": proxySuite, "distance": distanceSuite, "leases": leasesSuite, "admitted": admittedSuite, "waiting": waitingSuite,
-		"customers": customersSuite, "scans": scansSuite, "bodies": bodiesSuite, "outage": outageSuite, "fair": fairSuite, "flows": flowsSuite,
+		"customers": customersSuite, "scans": scansSuite, "bodies": bodiesSuite, "outage": outageSuite, "fair": fairSuite, "flows": flowsSuite, "attack": attackSuite,
 		"handler": handlerSuite, "memory": memorySuite, "persist": persistSuite, "redis": redisSuite, "postgres": postgresSuite, "replay": replaySuite,
 	}
 	names := flag.Args()
 	if len(names) == 0 {
-		names = []string{"proxy", "distance", "leases", "admitted", "waiting", "customers", "scans", "bodies", "outage", "fair", "flows", "handler", "memory", "persist", "redis", "postgres", "replay"}
+		names = []string{"proxy", "distance", "leases", "admitted", "waiting", "customers", "scans", "bodies", "outage", "fair", "flows", "attack", "handler", "memory", "persist", "redis", "postgres", "replay"}
 	}
 
 	s := new(session)

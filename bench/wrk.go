@@ -19,7 +19,7 @@ end
 function request()
   if #requests == 0 then
     turn = turn + 1
-    return wrk.format(nil, nil, { ["X-Key"] = began .. "-" .. turn })
+    return wrk.format(nil, "/" .. turn, { ["X-Key"] = began .. "-" .. turn })
   end
   turn = turn % #requests + 1
   return requests[turn]
@@ -30,7 +30,7 @@ function done(run, latency)
 end
 `
 
-// newKeys, as the number of keys, gives each request one of its own.
+// newKeys, as the number of keys, gives each request one of its own, and a path.
 const newKeys = 0
 
 // load is a shape of traffic.

@@ -99,6 +99,7 @@ func TestOperatorsChangesAreLoggedAndEmitted(t *testing.T) {
 	for _, step := range [][3]string{
 		{"ban", `"for": "1h", "reason": "a\nb"`, `operator_banned map[for:3600 key:192.0.2.1 reason:"a\nb" zone:api]`},
 		{"grant", `"for": "2d", "rates": ["9/min"]`, "granted map[for:172800 key:192.0.2.1 rates:[9/1m] reason: unlimited:false zone:api]"},
+		{"unban", "", "unbanned map[key:192.0.2.1 zone:api]"},
 		{"revoke", "", "revoked map[key:192.0.2.1 zone:api]"},
 		{"reset", "", "reset map[key:192.0.2.1 zone:api]"},
 	} {
@@ -109,5 +110,5 @@ func TestOperatorsChangesAreLoggedAndEmitted(t *testing.T) {
 		f.operate("api/ban", `"for": "1h"`)
 		testcaddy.NextEvent()
 	}
-	equal(t, "lines", f.Logged("operator "), 34)
+	equal(t, "lines", f.Logged("operator "), 35)
 }

@@ -93,6 +93,8 @@ local function decide(op)
   elseif op.kind == FORGIVE then
     forgive_all(op)
     return 0, 0
+  elseif op.kind == UNBAN then
+    return banned_until > now and 1 or 0, 0
   elseif op.bans and banned_until > now then
     return 0, 0
   elseif op.kind == BAN and op.receipt < 0 then
@@ -151,6 +153,8 @@ return function(key, stored, operations, slots_held)
     elseif op.kind == BAN and succeeded > 0 then
       generation = generation ~= 0 and generation or fresh_generation
       banned_until, changed, began = op.amount, true, op
+    elseif op.kind == UNBAN and succeeded > 0 then
+      banned_until, changed = 0, true
     elseif op.kind == FORGIVE then
       changed = generation ~= 0
     end

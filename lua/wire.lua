@@ -39,7 +39,7 @@ end
 
 local call, encode, decode = redis.call, struct.pack, struct.unpack
 
-local TAKE, ATTEMPT, SETTLE, BAN, LEASE, SURVEY, FORGIVE = 0, 1, 2, 3, 5, 6, 8
+local TAKE, ATTEMPT, SETTLE, BAN, LEASE, SURVEY, FORGIVE, UNBAN = 0, 1, 2, 3, 5, 6, 8, 10
 local OPERATION, RATE, BOUNDS = '<ddddddddddddd', '<ddd', '<dddd'
 local CALENDAR_DAY, CALENDAR_MONTH = 90000001, 2682000001
 local RESULT_OF_ONE_RATE = '<dddddddd'

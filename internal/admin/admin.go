@@ -18,8 +18,11 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
-// ZonesPath is the root of the API.
-const ZonesPath = "/sliding_ratelimit/zones"
+// Root is the path of the API.
+const Root = "/sliding_ratelimit"
+
+// Its routes are under these.
+const ZonesPath, LivePath = Root + "/zones", Root + "/live"
 
 // Zones are those of one config.
 type Zones interface {
@@ -33,7 +36,7 @@ type Zones interface {
 // Routes returns the API over the zones that the function finds running.
 func Routes(zones func() Zones) []caddy.AdminRoute {
 	return []caddy.AdminRoute{{
-		Pattern: "/sliding_ratelimit/",
+		Pattern: Root + "/",
 		Handler: caddy.AdminHandlerFunc(func(w http.ResponseWriter, r *http.Request) error { return serve(w, r, zones()) }),
 	}}
 }
@@ -49,31 +52,35 @@ var zoneRoutes = map[string]struct {
 	method string
 	serve  zoneHandler
 }{
-	"top":     {http.MethodGet, top},
-	"bans":    {http.MethodGet, scanning(bans)},
-	"grants":  {http.MethodGet, scanning(grants)},
-	"inspect": {http.MethodPost, withKey(inspect)},
-	"reset":   {http.MethodPost, withKey(reset)},
-	"ban":     {http.MethodPost, withKey(ban)},
-	"grant":   {http.MethodPost, withKey(grant)},
-	"revoke":  {http.MethodPost, withKey(revoke)},
+	"top":          {http.MethodGet, top},
+	"bans":         {http.MethodGet, scanning(bans)},
+	"grants":       {http.MethodGet, scanning(grants)},
+	"inspect":      {http.MethodPost, withKey(inspect)},
+	"reset":        {http.MethodPost, withKey(reset)},
+	"ban":          {http.MethodPost, withKey(ban)},
+	"unban":        {http.MethodPost, withKey(unban)},
+	"ban-ranges":   {http.MethodPost, withRanges(banRanges)},
+	"unban-ranges": {http.MethodPost, withRanges(unbanRanges)},
+	"grant":        {http.MethodPost, withKey(grant)},
+	"revoke":       {http.MethodPost, withKey(revoke)},
 }
 
 func serve(w http.ResponseWriter, r *http.Request, zones Zones) error {
 	rest, _ := strings.CutPrefix(strings.TrimSuffix(r.URL.Path, "/"), ZonesPath)
-	if rest == "" {
-		if r.Method != http.MethodGet {
-			return wrongMethod(w, http.MethodGet)
-		}
+	switch {
+	case (rest == "" || rest == LivePath) && r.Method != http.MethodGet:
+		return wrongMethod(w, http.MethodGet)
+	case rest == "":
 		return writeJSON(w, list(zones))
+	case rest == LivePath:
+		return sample(w, r, zones)
 	}
 	parts := strings.Split(rest, "/")
 	if len(parts) == 3 && parts[0] == "" {
 		switch z, route := zones.Zone(parts[1]), zoneRoutes[parts[2]]; {
 		case z == nil:
-			return failf(http.StatusNotFound, "there is no zone %q; the zones are %q", parts[1], zones.Names())
+			return noSuchZone(parts[1], zones)
 		case r.Method == route.method:
-			r.Body = http.MaxBytesReader(w, r.Body, maxBody)
 			return route.serve(w, r, z)
 		case route.serve != nil:
 			return wrongMethod(w, route.method)
@@ -81,6 +88,10 @@ func serve(w http.ResponseWriter, r *http.Request, zones Zones) error {
 	}
 	return failf(http.StatusNotFound, "there is no such route; use %s, or %[1]s/<zone>/ and %s",
 		ZonesPath, english.WordSeries(slices.Sorted(maps.Keys(zoneRoutes)), "or"))
+}
+
+func noSuchZone(name string, zones Zones) error {
+	return failf(http.StatusNotFound, "there is no zone %q; the zones are %q", name, zones.Names())
 }
 
 func wrongMethod(w http.ResponseWriter, method string) error {

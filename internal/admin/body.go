@@ -41,12 +41,8 @@ func (GrantRequest) others() string {
 func withKey[Body body, Reply any](handle func(*zone.Zone, key.Key, Body) (Reply, error)) zoneHandler {
 	return func(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
 		var b Body
-		text, err := io.ReadAll(r.Body)
-		if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-			return failf(http.StatusRequestEntityTooLarge, "the body is over %d bytes", maxBody)
-		}
-		if err != nil || !json.Valid(text) || caddy.StrictUnmarshalJSON(text, &b) != nil {
-			return failf(http.StatusBadRequest, "the body must be JSON: %s%s", keyForms, b.others())
+		if err := readJSON(w, r, maxBody, &b, keyForms+b.others()); err != nil {
+			return err
 		}
 		k, err := keyIn(b, z.Key)
 		if err != nil {
@@ -58,6 +54,17 @@ func withKey[Body body, Reply any](handle func(*zone.Zone, key.Key, Body) (Reply
 		}
 		return writeJSON(w, reply)
 	}
+}
+
+func readJSON[Body any](w http.ResponseWriter, r *http.Request, most int64, into *Body, form string) error {
+	text, err := io.ReadAll(http.MaxBytesReader(w, r.Body, most))
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+		return failf(http.StatusRequestEntityTooLarge, "the body is over %d bytes", most)
+	}
+	if err != nil || !json.Valid(text) || caddy.StrictUnmarshalJSON(text, into) != nil {
+		return failf(http.StatusBadRequest, "the body must be JSON: %s", form)
+	}
+	return nil
 }
 
 func keyIn(b body, template *key.Template) (key.Key, error) {

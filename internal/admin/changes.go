@@ -36,11 +36,11 @@ func reset(z *zone.Zone, k key.Key, _ InspectRequest) (ResetResult, error) {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key was reset on this node only, not in %s, and any operator's ban stands: %w", z.Store, err)
 	}
 	z.Reporter.Reset(z.Key.ForLog(k))
-	lifted, err := z.Limiter.Overrides.Lift(k.Digest)
+	lifted, err := z.Limiter.Overrides.Lift(bansOf(k)...)
 	if err != nil {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key's usage was reset, but an operator's ban may stand, as %s failed: %w", z.Store, err)
 	}
-	return ResetResult{changed(z, k), true, wasEmpty && !lifted}, nil
+	return ResetResult{changed(z, k), true, wasEmpty && lifted == 0}, nil
 }
 
 // isEmpty reports whether the store says that a key has no usage and no automatic ban.
@@ -51,18 +51,6 @@ func isEmpty(z *zone.Zone, k key.Key) bool {
 	}
 	standing, err := z.Limiter.Inspect(k.Digest, z.Limits())
 	return err == nil && !standing.Banned()
-}
-
-func ban(z *zone.Zone, k key.Key, asked BanRequest) (BanResult, error) {
-	lasting, err := asked.check(z, k)
-	if err != nil {
-		return BanResult{}, err
-	}
-	if err := z.Limiter.Overrides.Ban(k.Digest, k.Address(), lasting, asked.Reason); err != nil {
-		return BanResult{}, notTaken(z, err)
-	}
-	z.Reporter.OperatorBanned(z.Key.ForLog(k), lasting, asked.Reason)
-	return BanResult{changed(z, k), Term{headers.Seconds(lasting), asked.Reason}}, nil
 }
 
 func grant(z *zone.Zone, k key.Key, asked GrantRequest) (GrantResult, error) {

@@ -12,7 +12,7 @@ import (
 
 func inspect(z *zone.Zone, k key.Key, asked InspectRequest) (Usage, error) {
 	usage := Usage{Zone: z.Name, Identity: identity(k), RateFrom: rateFrom(z), Windows: []WindowUsage{}}
-	request := limiter.Request{Key: k.Digest, Limits: z.Limits()}
+	request := limiter.Request{Key: k.Digest, Client: k.Address().Addr(), Limits: z.Limits()}
 	if asked.Plan == "" && z.PlanBy.IsAddress() && k.Address().IsValid() {
 		asked.Plan = k.Address().Addr().String()
 	}
@@ -45,6 +45,9 @@ func inspect(z *zone.Zone, k key.Key, asked InspectRequest) (Usage, error) {
 	usage.Unlimited, usage.Banned, usage.BanEndsIn = found.Limits == nil, found.Banned(), headers.Seconds(found.BanLeft)
 
 	o := z.Limiter.Overrides.Of(k.Digest)
+	if around := z.Limiter.Overrides.OfRangeAround(request.Client); around.Ban != nil {
+		usage.BannedRange, usage.OperatorBan = around.Address.String(), new(termOf(around, around.Ban))
+	}
 	if o.Ban != nil {
 		usage.OperatorBan = new(termOf(o, o.Ban))
 	}

@@ -125,7 +125,7 @@ func grantOf(o override.InForce) Granted {
 	return Granted{termOf(o, &o.Grant.Term), rate.FormatAll(o.Grant.Rates), len(o.Grant.Rates) == 0}
 }
 
-// identities shows a key as its address where a ban or a grant has stored that.
+// identities shows a key as its address where its usage, a ban or a grant has stored that.
 func identities(z *zone.Zone, found []store.Found) []Identity {
 	ids := make([]Identity, len(found))
 	var asking errgroup.Group
@@ -133,7 +133,7 @@ func identities(z *zone.Zone, found []store.Found) []Identity {
 	for i, f := range found {
 		asking.Go(func() error {
 			address := z.Limiter.Overrides.Of(f.Key).Address
-			if !address.IsValid() && f.BanLeft > 0 {
+			if !address.IsValid() {
 				address = z.Limiter.Address(f.Key, z.Limits())
 			}
 			ids[i] = identity(key.Stored(f.Key, address))

@@ -93,7 +93,7 @@ type Progress[Item any] struct {
 	Error   string  `json:"error,omitempty"`
 }
 
-// Selector names a key in one of four ways. It is the body of revoke.
+// Selector names a key in one of four ways. It is the body of unban and revoke.
 type Selector struct {
 	Key         Values `json:"key,omitempty"`
 	IP          string `json:"ip,omitempty"`
@@ -114,6 +114,13 @@ type BanRequest struct {
 	Selector
 	For    string `json:"for"`
 	Reason string `json:"reason,omitempty"`
+}
+
+// RangesRequest is the body of ban-ranges and unban-ranges.
+type RangesRequest struct {
+	Ranges []string `json:"ranges"`
+	For    string   `json:"for,omitempty"`
+	Reason string   `json:"reason,omitempty"`
 }
 
 // GrantRequest is the body of grant.
@@ -148,6 +155,9 @@ type Usage struct {
 	Windows   []WindowUsage `json:"windows"`
 	Banned    bool          `json:"banned"`
 	BanEndsIn int64         `json:"ban_ends_in,omitempty"`
+
+	// BannedRange is one that an operator has banned, and that holds the key's address.
+	BannedRange string `json:"banned_range,omitempty"`
 
 	OperatorBan *Term    `json:"operator_ban,omitempty"`
 	Grant       *Granted `json:"grant,omitempty"`
@@ -188,10 +198,20 @@ type ResetResult struct {
 	WasEmpty bool `json:"was_empty,omitempty"` // the key had no usage and no ban
 }
 
-// BanResult is the reply to ban.
+// BanResult is the reply to ban and ban-ranges.
 type BanResult struct {
 	Change
 	Term
+}
+
+// UnbanResult is the reply to unban and unban-ranges.
+type UnbanResult struct {
+	Change
+	Lifted int `json:"lifted"` // how many bans
+
+	// The key is still refused for so many seconds by its usage, or by the ban of a wider range.
+	RefusedFor  int64  `json:"refused_for,omitempty"`
+	BannedRange string `json:"banned_range,omitempty"`
 }
 
 // GrantResult is the reply to grant.

@@ -22,6 +22,7 @@ import (
 // client talks to one admin endpoint.
 type client struct {
 	address  string
+	others   []string // more addresses, which only top --live takes
 	json     bool
 	out, err io.Writer
 }
@@ -29,7 +30,7 @@ type client struct {
 // send returns the body of a reply, which the caller must close.
 func (c *client) send(method, path, accept string, body io.Reader) (io.ReadCloser, error) {
 	// Each request has a transport of its own, so a kept connection would leak.
-	response, err := caddycmd.AdminAPIRequest(c.address, method, admin.ZonesPath+path, http.Header{"Connection": {"close"}, "Accept": {accept}}, body)
+	response, err := caddycmd.AdminAPIRequest(c.address, method, path, http.Header{"Connection": {"close"}, "Accept": {accept}}, body)
 	if err == nil {
 		return response.Body, nil
 	}
@@ -110,4 +111,6 @@ func (c *client) note(format string, args ...any) {
 	_, _ = fmt.Fprintln(c.err, printable.Text(fmt.Sprintf(format, args...))) // there is nowhere else to say it
 }
 
-func route(zone, action string) string { return "/" + url.PathEscape(zone) + "/" + action }
+func route(zone, action string) string {
+	return admin.ZonesPath + "/" + url.PathEscape(zone) + "/" + action
+}

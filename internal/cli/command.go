@@ -2,6 +2,8 @@
 package cli
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 
 	caddycmd "github.com/caddyserver/caddy/v2/cmd"
@@ -22,23 +24,30 @@ talk to a running Caddy through its admin endpoint.`,
 			// Without a RunE, cobra would answer a mistyped command with help and success.
 			parent.Args, parent.RunE = cobra.NoArgs, func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 			parent.AddCommand(zonesCommand(), topCommand(), bansCommand(), grantsCommand(),
-				inspectCommand(), resetCommand(), banCommand(), grantCommand(), revokeCommand(), replay.Command())
+				inspectCommand(), resetCommand(), banCommand(), unbanCommand(), grantCommand(), revokeCommand(), replay.Command())
 		},
 	}
 }
 
 // adminCommand gives cmd the flags of all commands that use the admin endpoint.
 func adminCommand(cmd *cobra.Command, run func(c *client, args []string) error) *cobra.Command {
-	var address, config, adapter string
+	var config, adapter string
+	var addresses []string
 	c := new(client)
-	cmd.Flags().StringVar(&address, "address", "", "Address of the admin endpoint, if not the default")
+	cmd.Flags().StringArrayVar(&addresses, "address", nil, "Address of the admin endpoint, if not the default")
 	cmd.Flags().StringVarP(&config, "config", "c", "", "Config file to take the admin address from")
 	cmd.Flags().StringVarP(&adapter, "adapter", "a", "", "Name of the adapter for --config")
 	cmd.Flags().BoolVar(&c.json, "json", false, "Print JSON instead of a table")
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		cmd.SilenceUsage = true
 		c.out, c.err = cmd.OutOrStdout(), cmd.ErrOrStderr()
-		if c.address, err = caddycmd.DetermineAdminAPIAddress(address, nil, config, adapter); err != nil {
+		if len(addresses) > 1 {
+			if live, _ := cmd.Flags().GetBool("live"); !live {
+				return errors.New("only top --live takes several --address flags")
+			}
+			c.others = addresses[1:]
+		}
+		if c.address, err = caddycmd.DetermineAdminAPIAddress(cmp.Or(addresses...), nil, config, adapter); err != nil {
 			return fmt.Errorf("finding the admin address: %w", err)
 		}
 		return run(c, args)

@@ -42,7 +42,7 @@ func inspectCommand() *cobra.Command {
 
 func (t target) someOfItsPlans() string {
 	const most = 20
-	zones, _ := get[[]admin.ZoneInfo](t.client, "") // it is only a hint
+	zones, _ := get[[]admin.ZoneInfo](t.client, admin.ZonesPath) // it is only a hint
 	for _, z := range zones {
 		if plans := slices.Sorted(maps.Keys(z.Plans)); z.Name == t.zone && len(plans) > 0 {
 			return fmt.Sprintf(" Its plans include %q.", plans[:min(len(plans), most)])
@@ -118,22 +118,6 @@ func change[Reply, Body any](t target, action string, body *Body, key *admin.Sel
 	return chosen.usage, err
 }
 
-func banCommand() *cobra.Command {
-	var request admin.BanRequest
-	cmd := keyCommand(&cobra.Command{
-		Use:   "ban <zone> <key>... --for <duration>",
-		Short: "Refuses a key for a time",
-		Long: `Refuses a key for a time, whatever its plan or grant. reset lifts the ban, and
-clears the key's usage too. To keep that, ban the key again with --for 1s.` + reachHelp,
-		Example: `  caddy sliding-ratelimit ban api "$TOKEN" --for 24h --reason "leaked, ticket 4711"`,
-	}, func(t target) error {
-		_, err := change(t, "ban", &request, &request.Selector, printBan)
-		return err
-	})
-	addTermFlags(cmd, &request)
-	return cmd
-}
-
 func grantCommand() *cobra.Command {
 	var request admin.GrantRequest
 	cmd := keyCommand(&cobra.Command{
@@ -148,7 +132,7 @@ the key's own for that window, or is added. Its other windows go on counting.` +
 			t.note("It replaces the grant of %s, which had %s left.", granted(*before.Grant), seconds(before.Grant.EndsIn))
 		}
 		if before.OperatorBan != nil || before.Banned && !request.Unlimited {
-			t.note("The key is banned for another %s, which a grant does not change. reset lifts the ban and clears its usage.", seconds(before.BanEndsIn))
+			t.note("The key is banned for another %s, which a grant does not change. unban lifts the ban.", seconds(before.BanEndsIn))
 		}
 		return err
 	})

@@ -43,7 +43,7 @@ func zonesCommand() *cobra.Command {
 		Short: "Lists the zones, with their rates and stores",
 		Args:  cobra.NoArgs,
 	}, func(c *client, _ []string) error {
-		zones, err := get[[]admin.ZoneInfo](c, "")
+		zones, err := get[[]admin.ZoneInfo](c, admin.ZonesPath)
 		if err != nil {
 			return err
 		}
@@ -54,7 +54,7 @@ func zonesCommand() *cobra.Command {
 // gather joins the lists of the given zones, or of all. One that fails keeps no other from being listed.
 func gather[Item, Line any](c *client, zones []string, fetch func(zone string) ([]Item, error), line func(zone string, item Item) Line) ([]Line, error) {
 	if len(zones) == 0 {
-		all, err := get[[]admin.ZoneInfo](c, "")
+		all, err := get[[]admin.ZoneInfo](c, admin.ZonesPath)
 		if err != nil {
 			return nil, err
 		}
@@ -85,30 +85,39 @@ func showGathered[Line any](c *client, lines []Line, failure error, fill func(*t
 }
 
 func topCommand() *cobra.Command {
-	var watch, usage bool
+	var watch, usage, isLive bool
 	var limit int
 	cmd := adminCommand(&cobra.Command{
 		Use:   "top [<zone>]",
-		Short: "Lists the keys that this node refused most lately, or the heaviest users",
+		Short: "Lists the keys that this node refused most lately, the heaviest users, or live traffic",
 		Long: `Lists the keys that this node refused most in the last 5 to 10 minutes, in one
 zone or in all. Refusals in observe mode count too. Give a listed key to inspect
 or reset as it is.
 
 With --usage, it scans the store and lists the keys that have used most, each by
-the window of which it has used most.`,
+the window of which it has used most.
+
+With --live, it shows what is being asked now, passed and refused: the heaviest
+addresses, networks, keys, paths and user agents. Repeat --address to merge several
+nodes. With --json it prints one sample of two seconds.`,
 		Args: cobra.MaximumNArgs(1),
 	}, func(c *client, zones []string) error {
 		switch {
+		case isLive && usage:
+			return errors.New("--live shows traffic, and --usage what is stored; keep one")
+		case isLive:
+			return c.watchLive(cmp.Or(zones...), limit)
 		case usage && watch:
 			return errors.New("--usage scans every key, which is too much to do each second; leave out --watch")
 		case usage:
 			return c.showHeaviest(zones, limit)
 		case watch:
-			return everySecond(func() error { return c.showMostRefused(zones, limit, !c.json && isTerminal(c.out)) })
+			return repeat(time.Second, func() error { return c.showMostRefused(zones, limit, !c.json && isTerminal(c.out)) })
 		}
 		return c.showMostRefused(zones, limit, false)
 	})
 	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "Print the list again every second, until interrupted")
+	cmd.Flags().BoolVar(&isLive, "live", false, "Show what is being asked now, until interrupted")
 	cmd.Flags().BoolVar(&usage, "usage", false, "List the keys that have used most, on all nodes")
 	cmd.Flags().IntVarP(&limit, "limit", "n", admin.DefaultTop, "How many keys to list")
 	return cmd
@@ -137,7 +146,8 @@ func (c *client) showHeaviest(zones []string, limit int) error {
 	return showGathered(c, highest(keys, limit, func(k zoneUsage) int64 { return k.Used }), err, printHeaviest)
 }
 
-func everySecond(do func() error) error {
+// repeat calls do, with a pause between, until that fails or the command is interrupted.
+func repeat(pause time.Duration, do func() error) error {
 	interrupted := make(chan os.Signal, 1)
 	signal.Notify(interrupted, os.Interrupt)
 	defer signal.Stop(interrupted)
@@ -148,7 +158,7 @@ func everySecond(do func() error) error {
 		select {
 		case <-interrupted:
 			return nil
-		case <-time.After(time.Second):
+		case <-time.After(pause):
 		}
 	}
 }

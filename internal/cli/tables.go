@@ -166,6 +166,9 @@ func printUsage(t *table, u admin.Usage) {
 	if u.OperatorBan != nil {
 		t.row("Banned by an operator " + lasting(*u.OperatorBan))
 	}
+	if u.BannedRange != "" {
+		t.row("The range " + u.BannedRange + " is banned.")
+	}
 	if u.Grant != nil {
 		t.row("Granted " + granted(*u.Grant) + " " + lasting(u.Grant.Term))
 	}
@@ -224,6 +227,20 @@ func printBan(t *table, r admin.BanResult) {
 	printChange(t, "Banned "+r.Key+" in "+r.Zone+" for "+seconds(r.EndsIn), r.Change, "do not know of it")
 	if r.Observing {
 		t.row("The zone is in mode observe, so it only reports the key and refuses nothing.")
+	}
+}
+
+func printUnban(t *table, r admin.UnbanResult) {
+	if r.Lifted == 0 {
+		t.row("There was no ban of " + r.Key + " in " + r.Zone + ".")
+	} else {
+		printChange(t, "Lifted "+english.Plural(r.Lifted, "ban", "")+" of "+r.Key+" in "+r.Zone, r.Change, "keep any of their own")
+	}
+	if r.BannedRange != "" {
+		t.row("It is still refused, since " + r.BannedRange + " is banned.")
+	}
+	if r.RefusedFor > 0 {
+		t.row("Its usage still refuses it for " + seconds(r.RefusedFor) + ", by the zone's own rates. reset clears that.")
 	}
 }
 

@@ -27,21 +27,40 @@ type target struct {
 	meanings []admin.Selector
 }
 
+// keyFlags are the ways to name a key besides its values.
+type keyFlags struct{ admin.Selector }
+
+func addKeyFlags(cmd *cobra.Command) *keyFlags {
+	flags := new(keyFlags)
+	cmd.Long += keyHelp
+	cmd.Flags().StringVar(&flags.IP, "ip", "", "Name the key by a client's address")
+	cmd.Flags().StringVar(&flags.Fingerprint, "fingerprint", "", "Name the key by its fingerprint")
+	return flags
+}
+
+func (f *keyFlags) given() bool { return f.IP+f.Fingerprint != "" }
+
+// meanings returns the keys that the flags or the values may stand for.
+func (f *keyFlags) meanings(values []string) ([]admin.Selector, error) {
+	switch {
+	case (len(values) > 0) == f.given() || slices.Contains(values, ""):
+		return nil, errors.New("name the zone, and then the key once: after the zone, with --ip, or with --fingerprint")
+	case f.given():
+		return []admin.Selector{f.Selector}, nil
+	}
+	return meaningsOf(values), nil
+}
+
 // keyCommand adds the ways to name a key to an admin command.
 func keyCommand(cmd *cobra.Command, run func(target) error) *cobra.Command {
-	var flagged admin.Selector
-	cmd.Args, cmd.Long = cobra.MinimumNArgs(1), cmd.Long+keyHelp
-	cmd.Flags().StringVar(&flagged.IP, "ip", "", "Name the key by a client's address")
-	cmd.Flags().StringVar(&flagged.Fingerprint, "fingerprint", "", "Name the key by its fingerprint")
+	flags := addKeyFlags(cmd)
+	cmd.Args = cobra.MinimumNArgs(1)
 	return adminCommand(cmd, func(c *client, args []string) error {
-		zone, values := args[0], args[1:]
-		if (len(values) > 0) == (flagged.IP+flagged.Fingerprint != "") || slices.Contains(values, "") {
-			return errors.New("name the zone, and then the key once: after the zone, with --ip, or with --fingerprint")
+		meanings, err := flags.meanings(args[1:])
+		if err != nil {
+			return err
 		}
-		if len(values) == 0 {
-			return run(target{c, zone, []admin.Selector{flagged}})
-		}
-		return run(target{c, zone, meaningsOf(values)})
+		return run(target{c, args[0], meanings})
 	})
 }
 

@@ -2,7 +2,6 @@ package httplimit
 
 import (
 	"net/http"
-	"net/netip"
 
 	"github.com/caddyserver/caddy/v2"
 
@@ -29,7 +28,7 @@ func (h *Handler) decidePlainly(s *requestState, r *http.Request, repl *caddy.Re
 		return nil
 	}
 	k, found := z.Key.Of(&key.Request{HTTP: r, Values: repl})
-	if found != key.Counted {
+	if found != key.Counted || z.Limiter.Overrides.HasRanges() && z.Limiter.Overrides.OfRangeAround(key.ClientAddress(r)).Ban != nil {
 		return nil
 	}
 	if status, usual := z.Limiter.TakeUsual(k.Digest, z.Limits(), h.options.Cost); usual {
@@ -45,6 +44,6 @@ func (h *Handler) decidePlainly(s *requestState, r *http.Request, repl *caddy.Re
 	if !c.decision.Passes() {
 		c.markRefused(&h.options)
 	}
-	z.Reporter.Decided(c.verdict, &c.decision, &k, func() netip.Addr { return key.ClientAddress(r) })
+	z.reportDecision(s, r, c, &k)
 	return c
 }

@@ -30,6 +30,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	repl := replacerOf(r)
 	s := stateOf(r, repl, h.place.AccessLogs)
 	h.zone.noteVisitor(s, r)
+	h.zone.reportArrival(s, r)
 
 	var who client
 	if len(h.needs.fields) > 0 {
@@ -39,7 +40,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	c := h.decidePlainly(s, r, repl)
 	counted := c == nil && h.zone.identify(&who, w, r, repl, &h.needs)
 	if who.lacksKey {
-		h.zone.NoteMissingKey(!counted)
+		h.zone.NoteMissingKey(who.unlimited)
 	}
 	if counted {
 		if h.zone.MaxWait > 0 && len(h.needs.fields) == 0 {
@@ -74,6 +75,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 
 // client is whom a request counts against, and under which rates.
 type client struct {
+	address  netip.Addr
 	key      key.Key
 	named    bool // the key is the request's own, and does not stand in for a missing one
 	keyless  bool // so it is refused
@@ -90,15 +92,13 @@ type client struct {
 	onWait     func() // nil unless something is to be done before it waits in a queue
 }
 
-// identify reads the request. It returns false for one that passes uncounted, whatever operators have done.
+// identify reads the request. It returns false for one that is exempt.
 func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, repl *caddy.Replacer, needs *bodyNeeds) (counted bool) {
-	from := key.Request{HTTP: r, Values: repl}
-	if len(g.Exempt) > 0 {
-		from.ClientIP = key.ClientAddress(r)
-		if g.Exempts(from.ClientIP) && !isEarlyData(r) {
-			return false
-		}
+	who.address = key.ClientAddress(r)
+	if len(g.Exempt) > 0 && g.Exempts(who.address) && !isEarlyData(r) {
+		return false
 	}
+	from := key.Request{HTTP: r, ClientIP: who.address, Values: repl}
 	who.observing = g.Observes(repl)
 	if len(needs.fields) > 0 {
 		from.Values, who.problem = needs.read(w, r, who.observing, who.bodyIsGone)
@@ -116,7 +116,10 @@ func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, re
 	who.key, found = g.Key.Of(&from)
 	who.named, who.keyless = found == key.Counted, found == key.Rejected || found == key.Ambiguous
 	who.lacksKey = !who.named && found != key.Ambiguous
-	return found != key.Skipped && (found != key.Rejected || !who.unlimited)
+	if found == key.Skipped || found == key.Rejected && who.unlimited {
+		who.unlimited, who.keyless = true, false // but its range may be banned
+	}
+	return true
 }
 
 // isSubrequest reports whether Caddy has made the request itself, as for httpInclude. A client could
@@ -130,7 +133,7 @@ func isSubrequest(r *http.Request) bool {
 func isEarlyData(r *http.Request) bool { return r.TLS != nil && !r.TLS.HandshakeComplete }
 
 func (who *client) request() *limiter.Request {
-	return &limiter.Request{Key: who.key.Digest, Address: who.key.Address(), Limits: who.plan.Limits, Unlimited: who.unlimited, Observing: who.observing, OnWait: who.onWait}
+	return &limiter.Request{Key: who.key.Digest, Address: who.key.Address(), Client: who.address, Limits: who.plan.Limits, Unlimited: who.unlimited, Observing: who.observing, OnWait: who.onWait}
 }
 
 // decide asks the limiter, and reports its answer. It returns nil for a request that is
@@ -183,10 +186,7 @@ func (h *Handler) decide(s *requestState, r *http.Request, who *client) *zoneChe
 	s.add(c, h)
 
 	if earlier == nil || earlier.verdict != c.verdict {
-		z.Reporter.Decided(c.verdict, &c.decision, &who.key, func() netip.Addr { return key.ClientAddress(r) })
-		if z.ByVisitors {
-			z.Reporter.VisitorDecided(s.visitor.Class, c.verdict)
-		}
+		z.reportDecision(s, r, c, &who.key)
 	}
 	if c.decision.BanBegan {
 		z.Reporter.Banned(c.observing, &c.decision, &who.key, key.ClientAddress(r))

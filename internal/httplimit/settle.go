@@ -45,6 +45,9 @@ func (w *watcher) settled(d decision.Decision, known bool) bool {
 	if c.update(d, known); known && d.BanBegan {
 		c.handler.zone.Reporter.Banned(c.observing, &c.decision, &w.settlement.key, w.settlement.address)
 	}
+	if known && w.settlement != nil {
+		c.handler.zone.Limiter.NoteUsage(c.key, w.settlement.key.Address(), &d)
+	}
 	return known
 }
 

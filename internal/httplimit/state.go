@@ -10,6 +10,7 @@ import (
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter"
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/live"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/telemetry"
 )
@@ -22,6 +23,7 @@ type requestState struct {
 	first   zoneCheck
 	fields  headers.Fields
 	visitor visitorState
+	sampled *live.Request // nil unless an operator watches
 
 	cacheable bool // the response is, so it carries no fields
 }

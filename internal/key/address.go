@@ -1,6 +1,7 @@
 package key
 
 import (
+	"fmt"
 	"net/http"
 	"net/netip"
 	"strings"
@@ -75,4 +76,30 @@ func (r *Ranges[V]) Of(client netip.Addr) (value V, found bool) {
 		}
 	}
 	return r.Lookup(client)
+}
+
+// Over returns the values of all the ranges that hold all of some clients.
+func (r *Ranges[V]) Over(clients netip.Prefix) (values []V) {
+	if inner := behindNAT64(clients.Addr()); clients.IsSingleIP() && inner != clients.Addr() {
+		values = r.Over(netip.PrefixFrom(inner, inner.BitLen()))
+	}
+	if r.Contains(clients.Addr()) {
+		for _, value := range r.Supernets(clients) {
+			values = append(values, value)
+		}
+	}
+	return values
+}
+
+// ParseBannable reads what ParseRange does, unless so wide a ban is likely a slip.
+func ParseBannable(text string) (netip.Prefix, error) {
+	const widestIPv4, widestIPv6 = 8, 16
+	clients, ok := ParseRange(text)
+	switch {
+	case !ok:
+		return clients, fmt.Errorf("%.60q is not an address, or a range such as 198.51.100.0/24", text)
+	case clients.Bits() < widestIPv4 || clients.Addr().Is6() && clients.Bits() < widestIPv6:
+		return clients, fmt.Errorf("%s is too wide; the widest is /%d, or /%d in IPv6", clients, widestIPv4, widestIPv6)
+	}
+	return clients, nil
 }

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"net/netip"
+	"strconv"
 	"unicode/utf8"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/printable"
@@ -24,11 +25,13 @@ type Key struct {
 // bytes of the SHA-256 of a kind, followed by
 //
 //	'a'  the masked address as 16 bytes, and its prefix length as 1
+//	'r'  the same for a range that is banned, whatever its clients' keys
 //	'v'  for each value, its length as a varint and its bytes
 //	'g'  nothing: the key of a global zone
 //	'm'  nothing: the key that requests with a missing key share
 const (
 	kindAddress = 'a'
+	kindRange   = 'r'
 	kindValues  = 'v'
 )
 
@@ -45,10 +48,23 @@ func digest(data []byte) store.Key {
 	return store.Key(sum[:len(store.Key{})])
 }
 
-func addressKey(address netip.Prefix) Key {
+func addressKey(address netip.Prefix) Key { return prefixKey(kindAddress, address) }
+
+// OfRange returns the key under which a range is banned.
+func OfRange(clients netip.Prefix) Key { return prefixKey(kindRange, clients) }
+
+// OfRanges returns how one or more are shown.
+func OfRanges(ranges []netip.Prefix) Key {
+	if len(ranges) == 1 {
+		return OfRange(ranges[0])
+	}
+	return Key{label: strconv.Itoa(len(ranges)) + " ranges"}
+}
+
+func prefixKey(kind byte, address netip.Prefix) Key {
 	var data [18]byte
 	bytes := address.Addr().As16()
-	data[0], data[17] = kindAddress, byte(address.Bits())
+	data[0], data[17] = kind, byte(address.Bits())
 	copy(data[1:], bytes[:])
 	return Key{Digest: digest(data[:]), address: address}
 }
@@ -95,6 +111,11 @@ func (k Key) Address() netip.Prefix { return k.address }
 
 // Stored returns a key as a store knows it. The address may be the zero Prefix.
 func Stored(digest store.Key, address netip.Prefix) Key {
+	for _, named := range []Key{globalKey, sharedKey} {
+		if digest == named.Digest {
+			return named
+		}
+	}
 	return Key{Digest: digest, address: address, isStored: true}
 }
 

@@ -341,6 +341,14 @@ func (t *Template) mask(address netip.Addr) netip.Prefix {
 	return netip.PrefixFrom(address, bits).Masked()
 }
 
+// RangeOf returns what a ban of some clients takes in: an IPv6 address stands for its network, in which a client can move at will.
+func (t *Template) RangeOf(clients netip.Prefix) netip.Prefix {
+	if clients.IsSingleIP() && clients.Addr().Is6() && t.IPv6Prefix >= DefaultIPv6Prefix {
+		return t.mask(clients.Addr())
+	}
+	return clients
+}
+
 // FromAddress returns the key of a client address, or of a range as keys show it.
 func (t *Template) FromAddress(text string) (Key, error) {
 	given, ok := ParseRange(text)

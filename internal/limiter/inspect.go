@@ -55,7 +55,26 @@ func (l *Limiter) Scan(ctx context.Context, limits *store.Limits, step store.Ste
 	return l.backend.Scan(ctx, limits, step)
 }
 
-// Address returns the address that a key's automatic ban has kept, or the zero Prefix.
+// NoteUsage keeps the address of a key that has used half a limit, by a decision, so that lists can show it.
+func (l *Limiter) NoteUsage(key store.Key, address netip.Prefix, d *decision.Decision) {
+	if !address.IsValid() || d.Limits == nil || d.Banned() {
+		return
+	}
+	for i, w := range d.Limits.Windows {
+		if used := d.Status(i).Used; used > 0 && 2*used >= w.Limit {
+			l.backend.KeepAddress(key, d.Limits, address)
+			return
+		}
+	}
+}
+
+// Unban lifts a key's automatic ban, and reports whether it had one. Its usage stays.
+func (l *Limiter) Unban(key store.Key, limits *store.Limits) (bool, error) {
+	defer l.Reconsider(key)
+	return l.backend.Unban(key, limits)
+}
+
+// Address returns the address that a key's usage or automatic ban has kept, or the zero Prefix.
 func (l *Limiter) Address(key store.Key, limits *store.Limits) netip.Prefix {
 	return l.backend.Address(key, limits)
 }

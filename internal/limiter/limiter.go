@@ -42,7 +42,7 @@ func New(p Policy, state *State, overrides *override.Table, shared backend.Share
 	l := &Limiter{Policy: p, Overrides: overrides, state: state}
 	counts := memory.Store{Table: state.Table, MaxBytes: p.MaxBytes, Evicted: hooks.Evicted}
 	if shared == nil {
-		l.local = &backend.Local{Store: counts, Forgiven: state.shared.Forgiven}
+		l.local = &backend.Local{Store: counts, Forgiven: state.shared.Forgiven, Heavy: state.shared.Heavy}
 		l.backend = l.local
 		return l
 	}
@@ -183,6 +183,9 @@ func (l *Limiter) admit(r *resolved, c *backend.Call) (d decision.Decision, rese
 	if !d.Passes() {
 		return d, nil
 	}
+	if r.pardoned {
+		l.Overrides.EndPardon(r.Key)
+	}
 	// The node knows its own requests, even if the store has lost their slots.
 	var mirror *inflight.Record
 	if d.Source == decision.FromStore && c.Result.OK && c.Op.ClaimsSlot() {
@@ -205,7 +208,7 @@ func (l *Limiter) penalize(r *resolved, c *backend.Call, d decision.Decision) (_
 		d, reserved = l.admit(r, c)
 	}
 	// A zone that counts by status bans when a counted status settles.
-	if l.HasBans() && l.Count != CountStatus {
+	if l.HasBans() && l.Count != CountStatus && l.Overrides.Of(r.Key).Pardon == nil {
 		d = l.Bans.Start(c, d, r.Address)
 	}
 	return d, reserved

@@ -13,8 +13,9 @@ import (
 // resolved is a request under its key's override. Its Limits are nil if it is unlimited.
 type resolved struct {
 	Request
-	grant   *override.Grant
-	banLeft int64
+	grant                   *override.Grant
+	banLeft                 int64
+	pardoned, inBannedRange bool
 
 	// stale is whether the node's copy of the overrides has yet to be checked.
 	stale bool
@@ -42,7 +43,10 @@ func (l *Limiter) resolveAnew(asked *Request) resolved {
 
 func (l *Limiter) underOverride(asked *Request) resolved {
 	o := l.Overrides.Of(asked.Key)
-	r := resolved{Request: *asked, grant: o.Grant, banLeft: o.Left(o.Ban)}
+	r := resolved{Request: *asked, grant: o.Grant, banLeft: o.Left(o.Ban), pardoned: o.Pardon != nil}
+	if around := l.Overrides.OfRangeAround(asked.Client); around.Ban != nil {
+		r.banLeft, r.inBannedRange = max(r.banLeft, around.Left(around.Ban)), true
+	}
 	r.Limits = l.limitsUnder(o.Grant, asked)
 	if r.Limits != nil && len(r.Limits.Windows) == 0 {
 		r.Cost = 0 // slots count requests
@@ -82,7 +86,8 @@ func (l *Limiter) overrule(r *resolved) decision.Decision {
 	if r.banLeft > 0 {
 		d = decision.OfBan(r.Limits, r.banLeft)
 	}
-	if r.Limits != nil {
+	// A range may bring a new key with each request, so the store is not asked.
+	if r.Limits != nil && !r.inBannedRange {
 		if standing, err := l.backend.Peek(r.Key, r.Limits, r.need(), true); err == nil {
 			d = standing.UnderBan(r.banLeft)
 		}
@@ -106,5 +111,5 @@ func (l *Limiter) wasOverridden(r *resolved, checked <-chan struct{}) bool {
 	}
 	<-checked
 	o := l.Overrides.Of(r.Key)
-	return o.Ban != nil || !o.Grant.SameRates(r.grant)
+	return o.Ban != nil || l.Overrides.OfRangeAround(r.Client).Ban != nil || !o.Grant.SameRates(r.grant)
 }

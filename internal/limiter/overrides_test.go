@@ -85,7 +85,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 		"a ban holds within a second, costs nothing, and is lifted as soon": func(o *office) {
 			a, b := o.join(Policy{}), o.join(Policy{})
 			expect(o.T, b.take(1), decision.Allowed, 0)
-			o.must(a.Overrides.Ban(store.Key{1}, noAddress, hour, ""))
+			o.must(a.Overrides.Ban(hour, "", override.Target{Key: store.Key{1}}))
 			expect(o.T, a.take(1), decision.Refused, hour)
 			o.clock.Add(1000)
 			expect(o.T, b.take(1), decision.Refused, hour-1000)
@@ -93,7 +93,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			expect(o.T, o.join(Policy{}).ask(o.Context(), Request{Key: store.Key{1}, Unlimited: true}), decision.Refused, hour-1000)
 			o.hasUsed(a, 1)
 
-			_, err := a.Overrides.Lift(store.Key{1})
+			_, err := a.Overrides.Lift(override.Target{Key: store.Key{1}})
 			o.must(err)
 			o.clock.Add(1000)
 			expect(o.T, b.take(1), decision.Allowed, 0)
@@ -102,7 +102,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			n := o.join(Policy{})
 			n.take(1)
 			n.take(1)
-			o.must(n.Overrides.Ban(store.Key{1}, noAddress, 5000, ""))
+			o.must(n.Overrides.Ban(5000, "", override.Target{Key: store.Key{1}}))
 			for range 100 {
 				o.clock.Add(5)
 				n.take(1)
@@ -122,7 +122,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 		},
 		"a first take that is undone leaves nothing, however the zone counts": func(o *office) {
 			a := o.join(Policy{})
-			o.must(a.Overrides.Ban(store.Key{1}, noAddress, hour, ""))
+			o.must(a.Overrides.Ban(hour, "", override.Target{Key: store.Key{1}}))
 			for _, policy := range []Policy{{Count: CountAttempts}, {Count: CountStatus}, {Count: CountStatus, NoReserve: true}, {LateCosts: true}, {MaxWait: 1000}, {Bans: []int64{hour}}} {
 				n := o.join(policy)
 				n.limits.Slots, n.limits.HasSlots = 1, true
@@ -162,7 +162,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 			b.take(2)
 			o.clock.Add(600)
 			await(o.T, "a lease", func() bool { return b.take(1).Source == decision.FromLease })
-			o.must(a.Overrides.Ban(store.Key{1}, noAddress, hour, ""))
+			o.must(a.Overrides.Ban(hour, "", override.Target{Key: store.Key{1}}))
 			o.clock.Add(400)
 			expect(o.T, b.take(1), decision.Refused, hour-400)
 		},
@@ -180,7 +180,7 @@ func TestOverridesAcrossNodes(t *testing.T) {
 		},
 		"a check costs no round trip, and none is made for a second": func(o *office) {
 			n := o.join(Policy{})
-			o.must(n.Overrides.Ban(store.Key{0}, noAddress, hour, ""))
+			o.must(n.Overrides.Ban(hour, "", override.Target{Key: store.Key{0}}))
 			key := byte(0)
 			// A beat of the store's clock can come between the two, and PostgreSQL's upkeep beside them.
 			fewestTrips := func(pause int64) int64 {
@@ -207,7 +207,7 @@ func TestOverridesOutlastTheStore(t *testing.T) {
 		n := newNode(t, Policy{OnError: onError}, clock, server, time.Minute)
 		n.Overrides = override.NewShared(n.store, shared.KeyspaceOf(n.limits), clock.Load, n.state.Wake)
 		o := office{T: t}
-		o.must(n.Overrides.Ban(store.Key{1}, noAddress, hour, ""))
+		o.must(n.Overrides.Ban(hour, "", override.Target{Key: store.Key{1}}))
 		o.must(n.Overrides.Grant(store.Key{2}, noAddress, per(1, 60_000), hour, ""))
 		o.must(n.Overrides.Grant(store.Key{3}, noAddress, nil, hour, ""))
 		server.Kill()
@@ -220,7 +220,7 @@ func TestOverridesOutlastTheStore(t *testing.T) {
 		}
 		n.take(2)
 		expect(t, n.take(2), map[backend.OnError]decision.Outcome{backend.OnErrorLocal: decision.Refused, backend.OnErrorAllow: decision.Unchecked, backend.OnErrorDeny: decision.Unavailable}[onError], 60_000)
-		if n.Overrides.Ban(store.Key{4}, noAddress, hour, "") == nil || n.Overrides.Of(store.Key{4}).Any() {
+		if n.Overrides.Ban(hour, "", override.Target{Key: store.Key{4}}) == nil || n.Overrides.Of(store.Key{4}).Any() {
 			t.Error("a change was made without the store")
 		}
 		expect(t, n.take(1), decision.Refused, hour-5000)
@@ -246,7 +246,7 @@ func TestWaitersMeetOverrides(t *testing.T) {
 	}
 	tellOfQueues(t, allStores, map[string]queueStory{
 		"a ban turns them away": story(func(w *waitingRoom) {
-			w.override(func(b *override.Table) error { return b.Ban(w.Key, noAddress, hour, "") })
+			w.override(func(b *override.Table) error { return b.Ban(hour, "", override.Target{Key: w.Key}) })
 			w.expect("b is refused at 8s", "c is refused at 8s")
 			w.HasUsed(1)
 		}),

@@ -60,6 +60,9 @@ type Request struct {
 	// Address is the one that Key stands for, or the zero Prefix. A ban keeps it.
 	Address netip.Prefix
 
+	// Client is the address that it comes from, for which a range may be banned.
+	Client netip.Addr
+
 	// Cost is at most algorithms.MaxUsage. A cost of 0 is decided as 1.
 	Cost int64
 

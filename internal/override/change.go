@@ -1,9 +1,12 @@
 package override
 
 import (
+	"cmp"
 	"errors"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
@@ -15,34 +18,61 @@ const (
 	longestPause = 40 * time.Millisecond
 )
 
-// Ban refuses a key for so many milliseconds, in place of any earlier operator's ban.
-// The address may be the zero Prefix.
-func (t *Table) Ban(key store.Key, address netip.Prefix, lasting int64, reason string) error {
-	_, err := t.change(key, address, func(o *InForce) { o.Ban = &Term{o.now + lasting, reason} })
+// Target is a key, and the address that it stands for or else the zero Prefix.
+type Target struct {
+	Key     store.Key
+	Address netip.Prefix
+}
+
+// Ban refuses keys for so many milliseconds, in one change, in place of any earlier operator's bans.
+func (t *Table) Ban(lasting int64, reason string, targets ...Target) error {
+	_, err := t.change(targets, func(o *InForce) { o.Ban = &Term{o.now + lasting, reason} })
 	return err
 }
 
 // Grant gives a key rates, or no limit if there are none, in place of any earlier grant.
 func (t *Table) Grant(key store.Key, address netip.Prefix, rates Rates, lasting int64, reason string) error {
-	_, err := t.change(key, address, func(o *InForce) { o.Grant = &Grant{Term{o.now + lasting, reason}, rates} })
+	_, err := t.change([]Target{{key, address}}, func(o *InForce) { o.Grant = &Grant{Term{o.now + lasting, reason}, rates} })
 	return err
 }
 
-// Lift ends an operator's ban, and reports whether there was one.
-func (t *Table) Lift(key store.Key) (bool, error) {
-	return t.change(key, netip.Prefix{}, func(o *InForce) { o.Ban = nil })
+// Lift ends operators' bans, in one change, and returns how many there were.
+func (t *Table) Lift(targets ...Target) (int, error) {
+	return t.change(targets, func(o *InForce) { o.Ban = nil })
 }
 
 // Revoke ends a grant, and reports whether there was one.
 func (t *Table) Revoke(key store.Key) (bool, error) {
-	return t.change(key, netip.Prefix{}, func(o *InForce) { o.Grant = nil })
+	changed, err := t.change([]Target{{Key: key}}, func(o *InForce) { o.Grant = nil })
+	return changed > 0, err
+}
+
+// Pardon keeps a key from automatic bans for at most so many milliseconds. It returns once every node goes by that.
+func (t *Table) Pardon(key store.Key, lasting int64) error {
+	_, err := t.change([]Target{{Key: key}}, func(o *InForce) { o.Pardon = &Term{Ends: o.now + lasting} })
+	if err == nil && t.source != nil {
+		time.Sleep(trustedFor * time.Millisecond)
+	}
+	return err
+}
+
+// EndPardon is for a key that has been admitted. Only one request at a time waits for that, and if it fails the next tries again.
+func (t *Table) EndPardon(key store.Key) {
+	if t.endingPardon.TryLock() {
+		defer t.endingPardon.Unlock()
+		_, _ = t.change([]Target{{Key: key}}, func(o *InForce) { o.Pardon = nil })
+	}
 }
 
 // change begins anew when another node's change came first. The pause lets this node's
 // requests check the copy meanwhile, and keeps two nodes from colliding in step.
-func (t *Table) change(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
+func (t *Table) change(targets []Target, edit func(*InForce)) (changed int, err error) {
+	byPage := map[int][]Target{}
+	for _, target := range targets {
+		byPage[pageOf(target.Key)] = append(byPage[pageOf(target.Key)], target)
+	}
 	for range mostTries {
-		changed, err = t.tryChange(key, address, edit)
+		changed, err = t.tryChange(byPage, edit)
 		if !errors.Is(err, errContended) {
 			break
 		}
@@ -52,63 +82,70 @@ func (t *Table) change(key store.Key, address netip.Prefix, edit func(*InForce))
 }
 
 // tryChange alters this node's copy only once the store has taken the change.
-func (t *Table) tryChange(key store.Key, address netip.Prefix, edit func(*InForce)) (changed bool, err error) {
+func (t *Table) tryChange(byPage map[int][]Target, edit func(*InForce)) (changed int, err error) {
 	t.beginUpdate()
 	defer t.endUpdate()
 	asked := t.clock()
-	st, err := t.readFor(key)
+	st, err := t.readFor(slices.Collect(maps.Keys(byPage)))
 	if err != nil {
-		return false, err
+		return 0, err
 	}
-	snap, now := st.snapshot, st.now
-	before := snap.pages[pageOf(key)][key].at(now)
-	after := before
-	edit(&after)
-	if after == before {
-		return false, nil
+	snap := st.snapshot
+	before, _ := tally(st.now, snap.pages[:]...)
+	var pages []int
+	for p, targets := range byPage {
+		if n := snap.edit(p, targets, st.now, edit); n > 0 {
+			changed, pages = changed+n, append(pages, p)
+		}
 	}
-	if address.IsValid() {
-		after.Address = address
+	if changed == 0 {
+		return 0, nil
 	}
-	snap.set(key, after)
-	if count, _ := tally(now, snap.pages[:]...); count > Max && after.count() > before.count() {
-		return false, ErrFull
+	if after, _ := tally(st.now, snap.pages[:]...); after > max(Max, before) {
+		return 0, ErrFull
 	}
 
 	if st.snapshot = snap; t.source == nil {
 		t.publish(&snap)
-		return true, nil
+		return changed, nil
 	}
-	if err := t.source.write(st, pageOf(key)); err != nil {
-		return false, err
+	if err := t.source.write(st, pages...); err != nil {
+		return 0, err
 	}
 	t.accept(st, asked)
-	return true, nil
+	return changed, nil
 }
 
-// readFor brings the copy up to date for a change to the key.
-func (t *Table) readFor(key store.Key) (*stored, error) {
+// readFor brings the copy up to date for a change to some pages.
+func (t *Table) readFor(pages []int) (*stored, error) {
 	if t.source != nil {
-		return t.sync([]int{pageOf(key)})
+		return t.sync(pages)
 	}
 	snap := t.snapshot.Load()
 	return &stored{snapshot: *snap, now: t.clock() + snap.skew}, nil
 }
 
-// set replaces the key's page with one that has the override, and nothing that has ended.
-func (snap *snapshot) set(key store.Key, to InForce) {
-	p, kept := pageOf(key), page{}
-	for other, o := range snap.pages[p] {
-		if f := o.at(to.now); f.Any() && other != key {
-			kept[other] = f.Override
+// edit replaces a page with one that has the changes, and nothing that has ended. It returns how many keys have changed.
+func (snap *snapshot) edit(p int, targets []Target, now int64, edit func(*InForce)) (changed int) {
+	kept := page{}
+	for key, o := range snap.pages[p] {
+		kept[key] = o.at(now).Override
+	}
+	for _, target := range targets {
+		o := kept[target.Key].at(now)
+		if edit(&o); o.Override != kept[target.Key] {
+			o.Address = cmp.Or(target.Address, o.Address)
+			kept[target.Key], changed = o.Override, changed+1
 		}
 	}
-	if to.Any() {
-		kept[key] = to.Override
+	if changed == 0 {
+		return 0
 	}
+	maps.DeleteFunc(kept, func(_ store.Key, o Override) bool { return !o.Any() })
 	token := ""
 	if len(kept) > 0 {
 		token = newToken()
 	}
 	snap.setPage(p, kept, token)
+	return changed
 }

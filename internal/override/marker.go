@@ -101,7 +101,7 @@ func merge(newer, older page) page {
 	maps.Copy(merged, older)
 	for key, o := range newer {
 		was := older[key]
-		merged[key] = Override{Address: cmp.Or(o.Address, was.Address), Ban: cmp.Or(o.Ban, was.Ban), Grant: cmp.Or(o.Grant, was.Grant)}
+		merged[key] = Override{Address: cmp.Or(o.Address, was.Address), Ban: cmp.Or(o.Ban, was.Ban), Grant: cmp.Or(o.Grant, was.Grant), Pardon: o.Pardon}
 	}
 	return merged
 }

@@ -31,13 +31,13 @@ func (f *losingFleet) node(skew int64) *Table {
 func (f *losingFleet) ban(b *Table, keys ...int) {
 	f.Helper()
 	for _, key := range keys {
-		must(f.T, b.Ban(numbered(key), noAddress, 24*hour, ""))
+		must(f.T, b.Ban(24*hour, "", Target{Key: numbered(key)}))
 	}
 }
 
 func (f *losingFleet) liftFirst(b *Table) {
 	f.Helper()
-	_, err := b.Lift(numbered(1))
+	_, err := b.Lift(Target{Key: numbered(1)})
 	must(f.T, err)
 }
 
@@ -132,7 +132,7 @@ func TestAChangeAfterALossOutlastsTheCopyThatIsPutBack(t *testing.T) {
 	b := f.node(0)
 	f.ban(b, 1, 65)
 	f.server.Do("flushall")
-	must(t, f.node(0).Ban(numbered(1), noAddress, hour, "newer"))
+	must(t, f.node(0).Ban(hour, "newer", Target{Key: numbered(1)}))
 	must(t, b.Refresh())
 	expect(t, b, numbered(1), `ban 3600000 "newer"`)
 	f.bans([]int{1, 65}, b)

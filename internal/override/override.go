@@ -20,13 +20,16 @@ import (
 const Max = 10_000
 
 // ErrFull is the error of a ban or a grant beyond Max.
-var ErrFull = fmt.Errorf("the zone has %d bans and grants, which is the most; revoke or reset some", Max)
+var ErrFull = fmt.Errorf("the zone would have over %d bans and grants, which is the most; unban or revoke some", Max)
 
 // Override is what operators have done to one key. Its JSON is a stored format, and it never changes.
 type Override struct {
-	Address netip.Prefix `json:"address,omitzero"` // if the key is one
+	Address netip.Prefix `json:"address,omitzero"` // if the key is one, or is the RangeKey of one
 	Ban     *Term        `json:"ban,omitempty"`
 	Grant   *Grant       `json:"grant,omitempty"`
+
+	// Pardon keeps an automatic ban from starting, until the key has been admitted again.
+	Pardon *Term `json:"pardon,omitempty"`
 }
 
 // Term is how long a ban or a grant lasts, and why.
@@ -69,6 +72,9 @@ func (o Override) at(now int64) InForce {
 	if o.Grant != nil && o.Grant.Ends <= now {
 		o.Grant = nil
 	}
+	if o.Pardon != nil && o.Pardon.Ends <= now {
+		o.Pardon = nil
+	}
 	return InForce{o, now}
 }
 
@@ -80,8 +86,8 @@ func (f InForce) Left(t *Term) int64 {
 	return t.Ends - f.now
 }
 
-// Any reports whether there is a ban or a grant.
-func (o Override) Any() bool { return o.Ban != nil || o.Grant != nil }
+// Any reports whether there is a ban, a grant or a pardon.
+func (o Override) Any() bool { return o.Ban != nil || o.Grant != nil || o.Pardon != nil }
 
 func (o Override) count() (n int) {
 	if o.Ban != nil {
@@ -99,6 +105,9 @@ func (o Override) ends() (ends int64) {
 	}
 	if o.Grant != nil {
 		ends = max(ends, o.Grant.Ends)
+	}
+	if o.Pardon != nil {
+		ends = max(ends, o.Pardon.Ends)
 	}
 	return ends
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
@@ -14,6 +15,9 @@ type Table struct {
 	clock    func() int64
 	snapshot atomic.Pointer[snapshot]
 	changes  atomic.Uint64
+	ranges   atomic.Pointer[key.Ranges[store.Key]] // nil unless any is banned
+
+	endingPardon sync.Mutex
 
 	// source is nil for a zone in memory.
 	source *source
@@ -59,7 +63,8 @@ func (t *Table) isEmpty() bool {
 
 // adopt gives a new table a copy from elsewhere.
 func (t *Table) adopt(snap *snapshot, from origin) {
-	if t.snapshot.Store(snap); !t.isEmpty() {
+	t.snapshot.Store(snap)
+	if t.indexRanges(snap); !t.isEmpty() {
 		t.changes.Add(1)
 	}
 	if t.source != nil && from.Store == t.source.origin.Load().Store {
@@ -99,6 +104,9 @@ func (t *Table) publish(snap *snapshot) {
 		return
 	}
 	t.snapshot.Store(snap)
+	if snap.tokens != old.tokens {
+		t.indexRanges(snap)
+	}
 	for p := range snap.pages {
 		if snap.tokens[p] == old.tokens[p] {
 			continue

@@ -137,7 +137,7 @@ func expect(t *testing.T, b *Table, key store.Key, want string) {
 
 func overridesEndByTheStoresClock(f *fleet) {
 	a, b, key := f.join(-hour), f.join(7013), numbered(1)
-	must(f.T, a.Ban(key, netip.MustParsePrefix("192.0.2.1/32"), 5000, "spam"))
+	must(f.T, a.Ban(5000, "spam", Target{key, netip.MustParsePrefix("192.0.2.1/32")}))
 	must(f.T, b.Grant(key, noAddress, ratesOf("9/1m"), 8000, "sorry"))
 	must(f.T, a.Refresh())
 	for _, step := range []struct {
@@ -161,7 +161,7 @@ func concurrentChangesAreKept(f *fleet) {
 		b := f.join(0)
 		nodes.Go(func() {
 			for i := range 50 {
-				if err := b.Ban(numbered(3*i+node), noAddress, hour, ""); err != nil {
+				if err := b.Ban(hour, "", Target{Key: numbered(3*i + node)}); err != nil {
 					f.Error(err)
 				}
 			}
@@ -174,7 +174,7 @@ func concurrentChangesAreKept(f *fleet) {
 		f.Errorf("%d of 150 bans were kept", got)
 	}
 	for i := range 150 {
-		_, err := late.Lift(numbered(i))
+		_, err := late.Lift(Target{Key: numbered(i)})
 		must(f.T, err)
 	}
 	if stored := f.stored(); strings.Contains(stored, "tokens") || strings.Contains(stored, "keys") {
@@ -193,7 +193,7 @@ const (
 // Every later release must read these keys.
 func storedFormatIsPinned(f *fleet) {
 	b, key := f.join(0), numbered(0x41)
-	must(f.T, b.Ban(key, netip.MustParsePrefix("2001:db8::/64"), hour, "spam"))
+	must(f.T, b.Ban(hour, "spam", Target{key, netip.MustParsePrefix("2001:db8::/64")}))
 	must(f.T, b.Grant(key, noAddress, ratesOf("2/concurrent 9/1m 5/calendar-month"), 2*hour, ""))
 	want := map[bool]string{
 		true: "srl:v1:api:.marker:{FMJSnrRJjF0f_WkV0Fv1ig} 46081m %[1]s}\nsrl:v1:api:.overrides.1:{FMJSnrRJjF0f_WkV0Fv1ig} 121m %[3]s\n" +
@@ -219,10 +219,10 @@ func storedFormatIsPinned(f *fleet) {
 
 func unreadableTextIsLeftAlone(f *fleet) {
 	b, key := f.join(0), numbered(1)
-	must(f.T, b.Ban(key, noAddress, hour, ""))
+	must(f.T, b.Ban(hour, "", Target{Key: key}))
 	for text, want := range map[string]string{`{"version":2,"tokens":7}`: "format version 2", "hello": "damaged"} {
 		f.write(b, indexName, text)
-		for _, err := range []error{b.Refresh(), b.Ban(numbered(2), noAddress, hour, "")} {
+		for _, err := range []error{b.Refresh(), b.Ban(hour, "", Target{Key: numbered(2)})} {
 			if err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "api:.overrides") {
 				f.Errorf("%s gives %v", text, err)
 			}
@@ -245,12 +245,12 @@ func TestAZoneHoldsTenThousand(t *testing.T) {
 	}
 	b := New(func() int64 { return now })
 	must(t, b.Load(sectionOf(document{Version: formatVersion, Keys: all}.text())))
-	if err := b.Ban(numbered(Max), noAddress, hour, ""); !errors.Is(err, ErrFull) {
+	if err := b.Ban(hour, "", Target{Key: numbered(Max)}); !errors.Is(err, ErrFull) {
 		t.Errorf("one more gives %v", err)
 	}
-	must(t, b.Ban(numbered(7), noAddress, hour, "it replaces one"))
+	must(t, b.Ban(hour, "it replaces one", Target{Key: numbered(7)}))
 	now++
-	must(t, b.Ban(numbered(Max), noAddress, hour, "one has ended"))
+	must(t, b.Ban(hour, "one has ended", Target{Key: numbered(Max)}))
 }
 
 func TestZonesWithoutOverridesShareOneSnapshot(t *testing.T) {
@@ -259,7 +259,7 @@ func TestZonesWithoutOverridesShareOneSnapshot(t *testing.T) {
 	if a.snapshot.Load() != b.snapshot.Load() {
 		t.Error("each has its own")
 	}
-	must(t, a.Ban(numbered(1), noAddress, hour, ""))
+	must(t, a.Ban(hour, "", Target{Key: numbered(1)}))
 	expect(t, b, numbered(1), "")
 }
 

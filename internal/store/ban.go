@@ -60,6 +60,14 @@ func (h History) Escalate(op *Op, clock int64) *Op {
 	return &ban
 }
 
+// Without returns the history without its last ban.
+func (h History) Without() History {
+	if h.Bans <= 1 {
+		return History{}
+	}
+	return History{h.Bans - 1, h.Ends}
+}
+
 // With returns the history with the ban that has just begun.
 func (h History) With(began *Result) History {
 	return History{Bans: min(h.bansAt(began.Clock), math.MaxUint8-1) + 1, Ends: began.BannedUntil + HistoryLasts}

@@ -54,7 +54,7 @@ func (op *Op) IsTake() bool { return op.Kind == Take || op.Kind == Attempt }
 func (op *Op) Acquires() bool { return op.IsTake() && op.Amount > 0 || op.ClaimsSlot() }
 
 // Lowers reports whether the operation takes usage away.
-func (op *Op) Lowers() bool { return op.Amount < 0 || op.Kind == Forgive }
+func (op *Op) Lowers() bool { return op.Amount < 0 || op.Kind == Forgive || op.Kind == Unban }
 
 // ClaimsSlot reports whether the operation needs a free slot.
 func (op *Op) ClaimsSlot() bool { return op.Tracking != nil && op.Tracking.Claim }

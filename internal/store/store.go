@@ -168,6 +168,9 @@ const (
 	// Resolve finds the Outcome of an operation on the same key and limits that was
 	// InDoubt, and keeps it from running later. Only shared stores have any.
 	Resolve
+
+	// Unban ends the key's ban, and leaves its usage. It has no Tracking.
+	Unban
 )
 
 // Op is one operation on one key.
@@ -202,7 +205,7 @@ type Receipt struct {
 
 // Result is the state of a key after an operation.
 type Result struct {
-	// OK is whether a take was admitted, a ban began, a lease was granted, or metadata was written.
+	// OK is whether a take was admitted, a ban began or was ended, a lease was granted, or metadata was written.
 	OK bool
 
 	// Generation tells this life of the key from those before a reset. It is

@@ -18,6 +18,9 @@ func (r *Reporter) OperatorBanned(k key.Key, lasting int64, reason string) {
 	r.changed("operator banned a key", "operator_banned", k, termFields(lasting, reason)...)
 }
 
+// Unbanned reports that a ban has been lifted.
+func (r *Reporter) Unbanned(k key.Key) { r.changed("operator lifted a ban", "unbanned", k) }
+
 // Granted reports a grant. One with no rates is unlimited.
 func (r *Reporter) Granted(k key.Key, rates []algorithms.Window, lasting int64, reason string) {
 	fields := []zap.Field{zap.Strings("rates", rate.FormatAll(rates)), zap.Bool("unlimited", len(rates) == 0)}

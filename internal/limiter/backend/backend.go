@@ -26,7 +26,11 @@ type Backend interface {
 	// Reset forgets a key's usage and automatic bans, past ones too.
 	Reset(key store.Key, limits *store.Limits) error
 
-	// Address returns the address that a key's ban has kept, or the zero Prefix.
+	// Unban ends a key's automatic ban, and takes back that step of its history. It reports whether there was one.
+	Unban(key store.Key, limits *store.Limits) (bool, error)
+
+	// KeepAddress is for a key that has used much. Address returns what that or a ban has kept, or the zero Prefix.
+	KeepAddress(key store.Key, limits *store.Limits, address netip.Prefix)
 	Address(key store.Key, limits *store.Limits) netip.Prefix
 
 	// ClaimForgiveness reports whether a key's failures may be cleared now, and if so notes that they are.

@@ -1,8 +1,6 @@
 package backend
 
 import (
-	"net/netip"
-
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/memory"
@@ -12,6 +10,7 @@ import (
 type Local struct {
 	memory.Store
 	Forgiven *Forgiven
+	Heavy    *HeavyKeys
 
 	behind *Remote // whose fallback it is, if any
 }
@@ -39,11 +38,6 @@ func (l *Local) Peek(key store.Key, limits *store.Limits, cost int64, _ bool) (d
 func (l *Local) Reset(key store.Key, limits *store.Limits) error {
 	l.Forgiven.until.Delete(key)
 	return l.Do(&store.Op{Kind: store.Reset, Key: key, Limits: limits}, new(store.Result))
-}
-
-// Address implements Backend.
-func (l *Local) Address(key store.Key, _ *store.Limits) netip.Prefix {
-	return l.Table.BanRecord(key).Address
 }
 
 // InDoubt implements Backend.

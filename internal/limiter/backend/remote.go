@@ -68,7 +68,7 @@ type Hooks struct {
 // Close it when the config is unloaded.
 func NewRemote(s SharedStore, state State, fallback memory.Store, o Options) *Remote {
 	r := &Remote{SharedStore: s, State: state, Options: o}
-	r.Fallback = &Local{Store: fallback, Forgiven: state.Forgiven, behind: r}
+	r.Fallback = &Local{Store: fallback, Forgiven: state.Forgiven, Heavy: state.Heavy, behind: r}
 	r.Journal.attach(r)
 	return r
 }
@@ -190,14 +190,6 @@ func (r *Remote) Reset(key store.Key, limits *store.Limits) error {
 		return nil // a user with no right to metadata has written none
 	}
 	return err
-}
-
-// Address implements Backend.
-func (r *Remote) Address(key store.Key, limits *store.Limits) (address netip.Prefix) {
-	if found, err := r.metadata(key, limits, store.MetadataOp{Names: []string{store.AddressName}}); err == nil {
-		address, _ = netip.ParsePrefix(found.Texts[0])
-	}
-	return address
 }
 
 func (r *Remote) metadata(key store.Key, limits *store.Limits, op store.MetadataOp) (result store.Result, err error) {

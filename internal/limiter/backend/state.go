@@ -3,6 +3,8 @@ package backend
 import (
 	"crypto/rand"
 
+	"golang.org/x/time/rate"
+
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 )
 
@@ -11,6 +13,7 @@ type State struct {
 	Cache    *Cache
 	Journal  *Journal
 	Forgiven *Forgiven
+	Heavy    *HeavyKeys
 
 	lastReadings *lastReadings
 	claims       *keymap.Map[*claims]
@@ -24,6 +27,7 @@ func NewState(budget *keymap.Budget, clock func() int64) State {
 	s.Journal.changes.Budget, s.lastReadings.keys.Budget = budget.Part(), budget.Part()
 	s.Forgiven = &Forgiven{until: keymap.Map[int64]{Budget: budget.Part()}, clock: clock}
 	s.claims, s.node = &keymap.Map[*claims]{Budget: budget}, rand.Text()[:8]
+	s.Heavy = &HeavyKeys{keys: keymap.Map[heavyKey]{Budget: budget.Part()}, writes: rate.NewLimiter(heavyWrites, heavyWrites), clock: clock}
 	return s
 }
 
@@ -32,6 +36,7 @@ func (s State) Sweep() {
 	s.Cache.sweep()
 	s.Journal.sweep()
 	s.Forgiven.sweep()
+	s.Heavy.sweep()
 	s.claims.Sweep(func(c *claims) bool { return c.isStale(s.clock()) })
 	s.lastReadings.keys.Sweep(s.lastReadings.isStale)
 }

@@ -25,6 +25,7 @@ type offender struct {
 
 func newOffender(rates ...algorithms.Window) *offender {
 	o := &offender{now: 1_744_934_400_000, limits: store.Limits{MaxEntries: 100}.WithRates(rates)}
+	o.Heavy = new(backend.HeavyKeys)
 	o.Store = memory.Store{Table: memory.NewTable(func() int64 { return o.now }), MaxBytes: 1 << 20}
 	return o
 }

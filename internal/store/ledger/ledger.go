@@ -60,6 +60,10 @@ func (l *Ledger) Apply(op *store.Op, clock int64, result *store.Result) (changed
 	case op.Kind == store.Forgive:
 		changed = !l.Empty()
 		l.forgive(op, now)
+	case op.Kind == store.Unban:
+		if ok, changed = l.bannedUntil > now, l.bannedUntil > now; ok {
+			l.bannedUntil = 0
+		}
 	case op.Kind == store.Ban && op.Receipt == nil:
 		if !banned && op.Amount > 0 {
 			l.begin(op.Limits.Algorithm)

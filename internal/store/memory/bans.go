@@ -34,6 +34,17 @@ func (t *Table) applyBan(s *shard, hash uint64, op *store.Op, clock int64, resul
 	return true
 }
 
+// TakeBackBan is for a key whose ban has been lifted, so that its next is no longer for it.
+func (t *Table) TakeBackBan(key store.Key) {
+	bans := t.bans.Lock(key)
+	defer bans.Unlock()
+	if history := bans.Get(key).Without(); history.Bans > 0 {
+		bans.Put(key, BanRecord{History: history}, 0)
+	} else {
+		bans.Delete(key)
+	}
+}
+
 func (t *Table) setBanRecord(key store.Key, record BanRecord) {
 	if record == (BanRecord{}) {
 		return

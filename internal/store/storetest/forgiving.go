@@ -24,6 +24,18 @@ func forgivingTimelines(t *testing.T, h Harness) {
 		}
 		tl.passes(5, 6)
 	})
+	h.story(t, "lifting a ban leaves the usage", bothAlgorithms, rates("5/1m"), func(tl *timeline) {
+		unban := func() bool { return tl.do(store.Unban, 1, 0, nil).OK }
+		tl.take(3).ban(hour)
+		if !unban() || unban() {
+			tl.Error("the ban was not lifted just once")
+		}
+		tl.passes(2, 3)
+		tl.peek().ban(hour)
+		if tl.at(3 * minute); !unban() || h.Dump(tl.T, tl.limits.Zone) != "" {
+			tl.Error("a key with nothing but its ban is not forgotten")
+		}
+	})
 	h.story(t, "a ban stays", bothAlgorithms, rates("5/1m"), func(tl *timeline) {
 		tl.take(5).ban(hour)
 		tl.forgive().used(0)
