@@ -77,7 +77,7 @@ func TestS3AndS4RangesAndListsReachEveryNodeAndZone(t *testing.T) {
 		b.expect("/api", []int{200}, from("198.51.101.7")...)
 		b.expect("/login", []int{200}, from("198.51.100.7")...)
 		contains(t, b.mustCLI("unban", "api", "198.51.100.7"), "no ban", "since 198.51.100.0/24 is banned")
-		contains(t, b.mustCLI("unban", "api", "198.51.100.0/24"), "Lifted 1 ban")
+		contains(t, b.mustCLI("unban", "api", "198.51.100.0/24"), "Unbanned 198.51.100.0/24 in api")
 		a.awaitStatus(http.StatusOK, "/api", from("198.51.100.7")...)
 
 		list := "\ufeff; a list\r\n\r\n"

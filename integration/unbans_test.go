@@ -39,8 +39,8 @@ func TestBannedRanges(t *testing.T) {
 			}
 			f.says(f.admin("api/bans", ""), `"key":"198.51.100.0/24"`, `"reason":"swarm"`)
 			f.says(f.admin("api/inspect", `{"ip": "`+inside+`"}`), `"banned":true`, `"banned_range":"198.51.100.0/24"`)
-			f.says(f.admin("api/unban", `{"ip": "`+inside+`"}`), `"lifted":0`, `"banned_range":"198.51.100.0/24"`)
-			f.says(f.admin("api/unban-ranges", network+"}"), `"lifted":1`)
+			f.says(f.admin("api/unban", `{"ip": "`+inside+`"}`), `"lifted":false`, `"banned_range":"198.51.100.0/24"`)
+			f.says(f.admin("api/unban-ranges", network+"}"), `"lifted":true`)
 			f.Expect("200", "/", "from", inside, "X-Key", "k").Has("RateLimit-Remaining", "6")
 		},
 		"it reaches every request but an exempt one, and ends": func(f *fixture) {
@@ -73,9 +73,39 @@ func TestBannedRanges(t *testing.T) {
 			f.admin("api/ban-ranges", `{"ranges": ["2001:db8:1::/48", "2001:db9::7"], "for": "1h"}`)
 			f.Expect("429", "/", "from", "2001:db8:1::1").Has("Retry-After", "7200")
 			f.Expect("429", "/", "from", "2001:db9::8").Has("Retry-After", "3600")
-			f.says(f.admin("api/unban-ranges", `{"ranges": ["2001:db8:1::/48"]}`), `"lifted":1`, `"banned_range":"2001:db8::/32"`)
-			f.says(f.admin("api/unban", `{"ip": "2001:db9::9"}`), `"lifted":1`)
+			f.says(f.admin("api/unban-ranges", `{"ranges": ["2001:db8:1::/48"]}`), `"lifted":true`, `"banned_range":"2001:db8::/32"`)
+			f.says(f.admin("api/unban", `{"ip": "2001:db9::9"}`), `"lifted":true`)
 			f.Expect("200", "/", "from", "2001:db9::8")
+		},
+		"an address has one ban, however it was named": func(f *fixture) {
+			for name, options := range map[string]string{"plain": "", "wide": "ipv4_prefix 24\nipv6_prefix 48", "header": "key {header.X-Real-IP}", "wide_header": "key {header.X-Real-IP}\nipv6_prefix 48"} {
+				for address, neighbour := range map[string]string{inside: inside, "2001:db8:1:2::1": "2001:db8:1:2::2"} {
+					f.Load(zoneOf(name, "9/1h", options))
+					f.admin(name+"/ban-ranges", `{"ranges": ["`+address+`"], "for": "2h"}`)
+					f.admin(name+"/ban-ranges", `{"ranges": ["`+address+`"], "for": "1h"}`)
+					f.Expect("429", "/", "from", neighbour, "X-Real-IP", "other").Has("Retry-After", "3600")
+					f.Expect(map[bool]string{true: "429", false: "200"}[strings.Contains(name, "header")], "/", "X-Real-IP", address)
+					equal(f, "bans in "+name, strings.Count(f.admin(name+"/bans", ""), "ends_in"), 1)
+					f.admin(name+"/unban-ranges", `{"ranges": ["`+address+`"]}`)
+					equal(f, "bans in "+name, f.admin(name+"/bans", ""), "[]")
+				}
+			}
+		},
+		"a list shortens no ban, and lifts automatic ones too": func(f *fixture) {
+			const list = `{"ranges": ["198.51.100.0/24", "192.0.2.1", "192.0.2.2"]`
+			f.Load(zoneOf("api", "1/1m", "ban 1h"))
+			f.Expect("200 429", "/")
+			f.admin("api/ban-ranges", network+`, "for": "30d", "reason": "abuse"}`)
+			f.admin("api/ban-ranges", list+`, "for": "1m"}`)
+			f.says(f.admin("api/bans", ""), `"ends_in":2592000,"reason":"abuse"`)
+			f.admin("api/unban-ranges", list+"}")
+			f.Expect("429", "/").Has("Retry-After", "60")
+			equal(f, "bans", f.admin("api/bans", ""), "[]")
+		},
+		"a skipped request is otherwise left alone": func(f *fixture) {
+			f.Load(zoneOf("api", "9/1h", "key {header.X-Key}", "on_missing_key skip", "fair {header.X-Org}"))
+			f.admin("api/ban-ranges", network+`, "for": "1h"}`)
+			f.Expect("200", "/", "X-Org", "a", "X-Org", "b")
 		},
 		"it outlasts a restart": func(f *fixture) {
 			site := zoneOf("api", "9/1m")
@@ -94,15 +124,15 @@ func TestUnban(t *testing.T) {
 			f.Load(zoneOf("api", "10/1h"))
 			f.Expect("200*7", "/")
 			f.operate("api/ban", `"for": "1h"`)
-			f.says(f.operate("api/unban", ""), `"lifted":1`)
+			f.says(f.operate("api/unban", ""), `"lifted":true`)
 			f.standing("api", "7")
-			f.says(f.operate("api/unban", ""), `"lifted":0`)
+			f.says(f.operate("api/unban", ""), `"lifted":false`)
 		},
 		"S5: a key at its limit is not banned again until it has been admitted, and then for no longer": func(f *fixture) {
 			site := zoneOf("api", "2/1m", "ban 1h 1d")
 			f.Load(site)
 			f.Expect("200*2 429", "/").Has("Retry-After", "3600")
-			f.says(f.operate("api/unban", ""), `"lifted":1`, `"refused_for":60`)
+			f.says(f.operate("api/unban", ""), `"lifted":true`, `"refused_for":60`)
 			f.OnAnotherNode(site)
 			f.Expect("429*3", "/").Has("Retry-After", "60")
 			f.standing("api", "2")

@@ -24,8 +24,8 @@ const (
 	// mostScanned bounds the list of a scan, and so its memory.
 	mostScanned = 100_000
 
-	// addressesAtOnce are asked of the store together.
-	addressesAtOnce = 64
+	// askedAtOnce are asked of the store together.
+	askedAtOnce = 64
 )
 
 func limitOf(r *http.Request, usual, least int) (int, error) {
@@ -92,6 +92,8 @@ func bans(s *scan) (list []Ban, err error) {
 		}
 	}
 	slices.SortFunc(list, func(a, b Ban) int { return longerFirst(a.Identity, a.Term, b.Identity, b.Term) })
+	// An address may be banned as a key's text too.
+	list = slices.CompactFunc(list, func(a, b Ban) bool { return a.Key == b.Key && a.Term == b.Term })
 	if err != nil || !s.zone.HasBans() || s.limit == 0 {
 		return list, err
 	}
@@ -129,7 +131,7 @@ func grantOf(o override.InForce) Granted {
 func identities(z *zone.Zone, found []store.Found) []Identity {
 	ids := make([]Identity, len(found))
 	var asking errgroup.Group
-	asking.SetLimit(addressesAtOnce)
+	asking.SetLimit(askedAtOnce)
 	for i, f := range found {
 		asking.Go(func() error {
 			address := z.Limiter.Overrides.Of(f.Key).Address

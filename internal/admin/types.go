@@ -207,7 +207,7 @@ type BanResult struct {
 // UnbanResult is the reply to unban and unban-ranges.
 type UnbanResult struct {
 	Change
-	Lifted int `json:"lifted"` // how many bans
+	Lifted bool `json:"lifted"` // false if there was no ban
 
 	// The key is still refused for so many seconds by its usage, or by the ban of a wider range.
 	RefusedFor  int64  `json:"refused_for,omitempty"`

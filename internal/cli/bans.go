@@ -3,6 +3,7 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -14,8 +15,8 @@ import (
 const rangesHelp = `
 
 A range, such as 198.51.100.0/24, stands for every request from there, whatever the
-zone's key. So does an address, unless it is a key of the zone. --file has addresses
-and ranges, one a line, with comments after # or ;.`
+zone's key, and so does an address. --file has addresses and ranges, one a line,
+with comments after # or ;. A list shortens no ban.`
 
 func banCommand() *cobra.Command {
 	var request admin.BanRequest
@@ -55,7 +56,7 @@ func bansOfCommand[Body, Reply any](cmd *cobra.Command, action string, bodies fu
 
 	inZone := func(t target, ranges []string) (reply Reply, err error) {
 		if ranges == nil {
-			ranges = t.asRange(allZones)
+			ranges = t.asRange(allZones || action == "unban")
 		}
 		if ranges != nil {
 			body, _ := bodies(ranges, admin.Selector{})
@@ -65,8 +66,8 @@ func bansOfCommand[Body, Reply any](cmd *cobra.Command, action string, bodies fu
 		if err != nil {
 			return reply, err
 		}
-		if !chosen.known() && !allZones {
-			t.note("The zone has no usage of this key. If it should have, check the spelling.")
+		if !chosen.known() {
+			t.note("The zone %s has no usage of this key. If it should have, check the spelling.", t.zone)
 		}
 		_, body := bodies(nil, chosen.Selector)
 		return post[Reply](t.client, route(t.zone, action), body)
@@ -115,21 +116,17 @@ func bansOfCommand[Body, Reply any](cmd *cobra.Command, action string, bodies fu
 	})
 }
 
-// asRange returns the target as a range, or nil if it is none, or is rather a key of the zone.
+// asRange returns the target as a range, or nil if it is none, or is rather the text of a key that the zone knows.
 func (t target) asRange(anyway bool) []string {
+	if flagged := t.meanings[0].IP; strings.Contains(flagged, "/") {
+		return []string{flagged}
+	}
 	if len(t.meanings) != 2 || t.meanings[1].IP == "" {
 		return nil
 	}
-	inspect := func(s admin.Selector) (candidate, error) {
-		usage, err := post[admin.Usage](t.client, route(t.zone, "inspect"), s)
-		return candidate{s, usage}, err
-	}
 	if !anyway {
-		asValue, err := inspect(t.meanings[0])
-		if err == nil && asValue.known() {
-			return nil
-		}
-		if asAddress, failure := inspect(t.meanings[1]); err == nil && failure == nil && asAddress.usage.Fingerprint == asValue.usage.Fingerprint {
+		usage, err := post[admin.Usage](t.client, route(t.zone, "inspect"), t.meanings[0])
+		if err == nil && (candidate{usage: usage}).known() && !usage.Banned {
 			return nil
 		}
 	}

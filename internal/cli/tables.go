@@ -231,10 +231,10 @@ func printBan(t *table, r admin.BanResult) {
 }
 
 func printUnban(t *table, r admin.UnbanResult) {
-	if r.Lifted == 0 {
+	if !r.Lifted {
 		t.row("There was no ban of " + r.Key + " in " + r.Zone + ".")
 	} else {
-		printChange(t, "Lifted "+english.Plural(r.Lifted, "ban", "")+" of "+r.Key+" in "+r.Zone, r.Change, "keep any of their own")
+		printChange(t, "Unbanned "+r.Key+" in "+r.Zone, r.Change, "keep any of their own")
 	}
 	if r.BannedRange != "" {
 		t.row("It is still refused, since " + r.BannedRange + " is banned.")

@@ -40,7 +40,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	c := h.decidePlainly(s, r, repl)
 	counted := c == nil && h.zone.identify(&who, w, r, repl, &h.needs)
 	if who.lacksKey {
-		h.zone.NoteMissingKey(who.unlimited)
+		h.zone.NoteMissingKey(!counted)
 	}
 	if counted {
 		if h.zone.MaxWait > 0 && len(h.needs.fields) == 0 {
@@ -92,7 +92,7 @@ type client struct {
 	onWait     func() // nil unless something is to be done before it waits in a queue
 }
 
-// identify reads the request. It returns false for one that is exempt.
+// identify reads the request. It returns false for one that passes uncounted.
 func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, repl *caddy.Replacer, needs *bodyNeeds) (counted bool) {
 	who.address = key.ClientAddress(r)
 	if len(g.Exempt) > 0 && g.Exempts(who.address) && !isEarlyData(r) {
@@ -117,7 +117,9 @@ func (g *Group) identify(who *client, w http.ResponseWriter, r *http.Request, re
 	who.named, who.keyless = found == key.Counted, found == key.Rejected || found == key.Ambiguous
 	who.lacksKey = !who.named && found != key.Ambiguous
 	if found == key.Skipped || found == key.Rejected && who.unlimited {
-		who.unlimited, who.keyless = true, false // but its range may be banned
+		who.unlimited, who.keyless = true, false
+		g.Limiter.Overrides.CheckSoon()
+		return g.Limiter.Overrides.OfRangeAround(who.address).Ban != nil
 	}
 	return true
 }

@@ -341,12 +341,21 @@ func (t *Template) mask(address netip.Addr) netip.Prefix {
 	return netip.PrefixFrom(address, bits).Masked()
 }
 
+// IsClientAddress reports whether that alone is the key.
+func (t *Template) IsClientAddress() bool {
+	return len(t.parts) == 1 && t.parts[0].source == fromClientIP
+}
+
 // RangeOf returns what a ban of some clients takes in: an IPv6 address stands for its network, in which a client can move at will.
 func (t *Template) RangeOf(clients netip.Prefix) netip.Prefix {
-	if clients.IsSingleIP() && clients.Addr().Is6() && t.IPv6Prefix >= DefaultIPv6Prefix {
-		return t.mask(clients.Addr())
+	if !clients.IsSingleIP() || clients.Addr().Is4() {
+		return clients
 	}
-	return clients
+	network := t.mask(clients.Addr())
+	if network.Addr().Is4() {
+		return netip.PrefixFrom(behindNAT64(clients.Addr()), 32)
+	}
+	return netip.PrefixFrom(clients.Addr(), max(network.Bits(), DefaultIPv6Prefix)).Masked()
 }
 
 // FromAddress returns the key of a client address, or of a range as keys show it.

@@ -30,6 +30,16 @@ func (t *Table) Ban(lasting int64, reason string, targets ...Target) error {
 	return err
 }
 
+// Extend is Ban, but leaves a ban that ends later as it is.
+func (t *Table) Extend(lasting int64, reason string, targets ...Target) error {
+	_, err := t.change(targets, func(o *InForce) {
+		if o.Left(o.Ban) < lasting {
+			o.Ban = &Term{o.now + lasting, reason}
+		}
+	})
+	return err
+}
+
 // Grant gives a key rates, or no limit if there are none, in place of any earlier grant.
 func (t *Table) Grant(key store.Key, address netip.Prefix, rates Rates, lasting int64, reason string) error {
 	_, err := t.change([]Target{{key, address}}, func(o *InForce) { o.Grant = &Grant{Term{o.now + lasting, reason}, rates} })
@@ -47,9 +57,9 @@ func (t *Table) Revoke(key store.Key) (bool, error) {
 	return changed > 0, err
 }
 
-// Pardon keeps a key from automatic bans for at most so many milliseconds. It returns once every node goes by that.
-func (t *Table) Pardon(key store.Key, lasting int64) error {
-	_, err := t.change([]Target{{Key: key}}, func(o *InForce) { o.Pardon = &Term{Ends: o.now + lasting} })
+// Pardon keeps keys from automatic bans for at most so many milliseconds. It returns once every node goes by that.
+func (t *Table) Pardon(lasting int64, targets ...Target) error {
+	_, err := t.change(targets, func(o *InForce) { o.Pardon = &Term{Ends: o.now + lasting} })
 	if err == nil && t.source != nil {
 		time.Sleep(trustedFor * time.Millisecond)
 	}

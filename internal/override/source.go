@@ -144,6 +144,16 @@ func (t *Table) Check() {
 	}
 }
 
+// CheckSoon is Check in the background, for a request that is not to wait for the store.
+func (t *Table) CheckSoon() {
+	if t.Trusted() {
+		return
+	}
+	if _, own := t.tryBeginUpdate(); own {
+		go func() { _ = t.check(t.clock(), t.askForIndex) }()
+	}
+}
+
 // CheckBeside is Check in the round trip of the caller's next call, which is on the
 // given key. It returns a channel that is closed when the check has ended.
 func (t *Table) CheckBeside(key store.Key) <-chan struct{} {
