@@ -222,7 +222,7 @@ func TestABurstWaitsForRoom(t *testing.T) {
 			t.Errorf("got %v; want %v", got, want)
 		}
 		n.await("the access log", func() bool { return len(n.logged("handled request")) == 11 })
-		waited := strings.Count(n.Log(), `"decision":"allowed","waited":`)
+		waited := strings.Count(n.Log(), `"decision":"allowed","key":"127.0.0.1","waited":`)
 		if counted := n.metric(`wait_duration_seconds_count{zone="api"}`); waited != 4 || counted != 4 {
 			t.Errorf("the access log has %d waits, and the metric %v", waited, counted)
 		}

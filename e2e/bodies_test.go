@@ -42,7 +42,9 @@ func TestGuessesAndTokensAreCountedAcrossNodes(t *testing.T) {
 		nodes[0].mustCLI("reset", "login", "Ada")
 
 		for i, want := range []int{200, 200, 200, 429} {
-			nodes[i%2].expect("/tokens", []int{want})
+			if got := send(nodes[i%2].client, http.MethodPost, nodes[i%2].url+"/tokens", "{}").status; got != want {
+				t.Errorf("generation %d got %d; want %d", i, got, want)
+			}
 		}
 		for _, n := range nodes {
 			n.expectNoTrouble()

@@ -127,6 +127,7 @@ func TestAPasswordFileIsReadForEachConnection(t *testing.T) {
 			rotate("second")
 			redis.Do("client", "kill", "user", "caddy")
 			n.expect("/api", []int{200})
+			redis.Await(".heavy", "keys", "*") // it is written in the background, and the next kill must not cut that off
 
 			// A file that is being rewritten is empty for a moment.
 			write("")

@@ -185,7 +185,7 @@ func TestTextFromAClientStaysText(t *testing.T) {
 	if key := decode[struct{ Key string }](t, n.awaitLog("key refused")).Key; key != shown {
 		t.Errorf("the log has %q", key)
 	}
-	contains(t, n.awaitLog("handled request"), `"sliding_ratelimit":{"zone":"shown","decision":"refused"}`)
+	contains(t, n.awaitLog("handled request"), fmt.Sprintf(`"sliding_ratelimit":{"zone":"shown","decision":"refused","key":%q}`, shown))
 	contains(t, n.mustCLI("zones"), "shown", "0/1h", "memory")
 }
 
