@@ -1,7 +1,10 @@
 package slidingratelimit
 
 import (
+	"fmt"
+	"runtime"
 	"slices"
+	"strings"
 
 	"go.uber.org/zap"
 
@@ -22,8 +25,18 @@ type zoneFiles struct {
 	content    persist.Counts
 }
 
+// diskIgnoresCase is true of these systems' usual disks.
+var diskIgnoresCase = runtime.GOOS == "darwin" || runtime.GOOS == "windows"
+
 // openFiles returns the zone's files, which an earlier config may have open already.
 func (a *app) openFiles(name string, d *definition, table *memory.Table) (*zoneFiles, error) {
+	if diskIgnoresCase {
+		for other := range a.files {
+			if strings.EqualFold(name, other) {
+				return nil, fmt.Errorf("the zones %s and %s would share their files, since the disk ignores letter case; rename one", other, name)
+			}
+		}
+	}
 	root, err := d.persistDirectory()
 	if err != nil {
 		return nil, err

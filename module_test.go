@@ -329,3 +329,14 @@ func TestEventsMarkChangesOfState(t *testing.T) {
 		testcaddy.Equal(t, "event", name, step.event)
 	}
 }
+
+func TestZonesThatWouldShareTheirFilesAreRefused(t *testing.T) {
+	defer func(was bool) { diskIgnoresCase = was }(diskIgnoresCase)
+	f := testcaddy.New(t)
+	config := f.Adapt(f.Site("", "sliding_ratelimit 1/1h {\nzone api\n}\nsliding_ratelimit 1/1h {\nzone API\n}"))
+	for _, diskIgnoresCase = range []bool{true, false} {
+		if err := testcaddy.Validate(t, config); (err != nil) != diskIgnoresCase {
+			t.Errorf("where the disk ignores case (%t): %v", diskIgnoresCase, err)
+		}
+	}
+}

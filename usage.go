@@ -23,8 +23,7 @@ const usageName = moduleName + "_usage"
 // client's key and rates as each zone does, charges nothing, and answers a client
 // that is limited or banned too.
 //
-// Put it after authentication, or a forged header would read another client's usage,
-// and before the zones, or they would count and refuse the request.
+// Put it after authentication, and before the zones, or they would count and refuse the request.
 type UsageHandler struct {
 	// The names of the zones to report on, which the same config must have.
 	Zones []string `json:"zones"`
@@ -77,6 +76,9 @@ func (u *UsageHandler) checkNames() error {
 	return nil
 }
 
+// ReportsOn lets the check of routes find a handler that comes before its zone's authentication.
+func (u *UsageHandler) ReportsOn(zone string) bool { return slices.Contains(u.Zones, zone) }
+
 // ServeHTTP answers the request, and passes nothing on.
 func (u *UsageHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, _ caddyhttp.Handler) error {
 	return httplimit.ServeUsage(w, r, u.zones())
@@ -109,4 +111,5 @@ var (
 	_ caddy.Provisioner           = (*UsageHandler)(nil)
 	_ caddyhttp.MiddlewareHandler = (*UsageHandler)(nil)
 	_ caddyfile.Unmarshaler       = (*UsageHandler)(nil)
+	_ routeinfo.UsageHandler      = (*UsageHandler)(nil)
 )

@@ -346,3 +346,23 @@ func TestAKeyThatNearlyAllRequestsLackIsWarnedOf(t *testing.T) {
 		})
 	}
 }
+
+func TestUsageThatAForgedHeaderCouldReadStopsTheLoad(t *testing.T) {
+	const usage = "sliding_ratelimit_usage /usage z"
+	auth := func(matcher string) string {
+		return "forward_auth " + matcher + " localhost:1 {\nuri /\ncopy_headers X-Org\n}"
+	}
+	byOrg := zoneOf("z", "/v1/* 1/1m", "key {header.X-Org}")
+	f := newFixture(t)
+	for _, site := range []string{blockOf("route", usage, auth(""), byOrg), blockOf("route", auth("/v1/*"), usage, byOrg)} {
+		config := f.Adapt(f.Site("", site))
+		for _, err := range []error{caddy.Load(config, true), testcaddy.Validate(t, config)} {
+			if err == nil || !strings.Contains(err.Error(), "anyone could read") {
+				t.Errorf("got %v of\n%s", err, site)
+			}
+		}
+	}
+	f.Load(blockOf("route", auth(""), usage, byOrg))
+	f.Load(blockOf("route", "sliding_ratelimit_usage /usage address", zoneOf("address", "9/1m"), auth(""), byOrg))
+	f.LoadSites(f.Site("api.example.com", blockOf("route", auth(""), byOrg)) + f.Site("billing.internal", blockOf("route", usage)))
+}

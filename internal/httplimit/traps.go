@@ -44,8 +44,13 @@ func (g *Group) ReadsHeaders() bool { return slices.ContainsFunc(g.identifying()
 func (g *Group) CheckOrder(findings func(*routeinfo.Place) *routeinfo.Findings) error {
 	for _, r := range g.identifying() {
 		for _, h := range g.handlers {
-			if found := findings(h.place); r.isHeader() && found != nil && found.IsCopiedTooLate(string(r.placeholder)) {
+			switch found := findings(h.place); {
+			case !r.isHeader() || found == nil:
+			case found.IsCopiedTooLate(string(r.placeholder)):
 				return fmt.Errorf("%s reads %s, which forward_auth sets only after the limiter, so the client picks its own%s", r.option, r.placeholder, mendOrder)
+			case r.option == "key" && found.IsForgeableForUsage(string(r.placeholder), g.Name):
+				return fmt.Errorf("key reads %s, which forward_auth does not set before sliding_ratelimit_usage, so anyone could read a customer's usage; "+
+					"put forward_auth first inside route { }, with a matcher that covers both", r.placeholder)
 			}
 		}
 	}

@@ -20,6 +20,8 @@ type Findings struct {
 
 	setBefore, maySetBefore, setAfter []string
 
+	usageCalls *[]usageCall // of its site; nil until a request has reached it
+
 	// These say whether any request has reached the limiter, and any with a known path.
 	reached, reachedByPath bool
 }
@@ -51,6 +53,22 @@ func (f *Findings) IsCopiedTooLate(placeholder string) bool {
 	return f.IsSetTooLate(placeholder) && covers(f.setAfter, fromResponse+placeholder)
 }
 
+// UsageHandler tells clients their usage.
+type UsageHandler interface{ ReportsOn(zone string) bool }
+
+// usageCall is a request that a UsageHandler has answered, and what handlers may have set for it.
+type usageCall struct {
+	handler UsageHandler
+	maySet  []string
+}
+
+// IsForgeableForUsage reports whether forward_auth sets it for the limiter, but not for a UsageHandler of the zone in the same site.
+func (f *Findings) IsForgeableForUsage(placeholder, zone string) bool {
+	return covers(f.maySetBefore, fromResponse+placeholder) && slices.ContainsFunc(*f.usageCalls, func(call usageCall) bool {
+		return call.handler.ReportsOn(zone) && !covers(call.maySet, placeholder)
+	})
+}
+
 // fromResponse comes before a name in setAfter that is copied from an upstream's response.
 const fromResponse = "response:"
 
@@ -67,6 +85,9 @@ func covers(names []string, placeholder string) bool {
 // proves no way in, and counts only until a known path has reached the limiter.
 func (f *Findings) add(req simulatedRequest) {
 	f.Host = cmp.Or(f.Host, req.host)
+	if req.obstacle == nil {
+		f.usageCalls = req.usageCalls
+	}
 	byPath := req.obstacle == nil && req.asked != ""
 	switch {
 	case f.reachedByPath && !byPath:

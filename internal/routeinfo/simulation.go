@@ -31,6 +31,9 @@ type simulatedRequest struct {
 
 	passed *passedLimiters
 
+	// usageCalls gathers those of all the site's requests.
+	usageCalls *[]usageCall
+
 	// These are the placeholders of the headers and variables that handlers have set for certain, and that they may have.
 	set, maySet []string
 
@@ -84,8 +87,9 @@ func (s *Survey) simulate() {
 	s.built.Do(s.build)
 	stepsLeft := maxSteps
 	run := func(of site, routes routeList, failedLogin bool) {
+		usageCalls := new([]usageCall)
 		for _, sample := range samplesFor(routes, &stepsLeft) {
-			req := simulatedRequest{sample: sample, host: of.firstHost, failedLogin: failedLogin}.at(sample.asked)
+			req := simulatedRequest{sample: sample, host: of.firstHost, failedLogin: failedLogin, usageCalls: usageCalls}.at(sample.asked)
 			req.original = req.http
 			req.throughRoutes(routes)
 		}
@@ -167,6 +171,9 @@ func (req simulatedRequest) throughHandler(h handler) simulatedRequest {
 		h.limiter.findings.add(req)
 		req.passed = &passedLimiters{limiter: &h.limiter.findings, earlier: req.passed}
 	case answers(h):
+		if usage, ok := h.module.(UsageHandler); ok && req.obstacle == nil {
+			*req.usageCalls = append(*req.usageCalls, usageCall{usage, req.maySet})
+		}
 		return req.stoppedBy(Obstacle{TakenBy: h.name})
 	}
 	switch m := h.module.(type) {
