@@ -46,9 +46,9 @@ type application struct {
 }
 
 // behindRecipe starts Caddy with a recipe, in which only addresses and the root are changed.
-func behindRecipe(t *testing.T, title string) *application {
+func behindRecipe(t *testing.T, page, title string) *application {
 	a := &application{t: t, dir: testserver.Dir(t), backend: testserver.Port(t)}
-	recipes, err := os.ReadFile("../docs/recipes.md")
+	recipes, err := os.ReadFile("../docs/" + page + ".md")
 	found := regexp.MustCompile("(?s)\n## " + title + "\n.*?```caddyfile\n(.*?)```").FindSubmatch(recipes)
 	if found == nil {
 		t.Fatal("there is no such recipe: ", err)
@@ -131,7 +131,7 @@ func (b browser) submit(path, fields string) reply {
 }
 
 func tryWordPress(t *testing.T) {
-	a, database := behindRecipe(t, "WordPress"), testserver.Port(t)
+	a, database := behindRecipe(t, "logins", "WordPress"), testserver.Port(t)
 	me, err := user.Current()
 	if err != nil {
 		t.Fatal(err)
@@ -165,7 +165,7 @@ func tryWordPress(t *testing.T) {
 }
 
 func tryGitea(t *testing.T) {
-	a, gitea := behindRecipe(t, "Gitea or Forgejo"), testserver.Program(t, "GITEA", "gitea")
+	a, gitea := behindRecipe(t, "logins", "Gitea or Forgejo"), testserver.Program(t, "GITEA", "gitea")
 	a.create("custom/conf/app.ini", fmt.Sprintf("I_AM_BEING_UNSAFE_RUNNING_AS_ROOT=true\n[server]\nHTTP_ADDR=127.0.0.1\nHTTP_PORT=%d\nROOT_URL=%s\nDISABLE_SSH=true\nOFFLINE_MODE=true\n"+
 		"[database]\nDB_TYPE=sqlite3\n[security]\nINSTALL_LOCK=true\n[repository]\nENABLE_PUSH_CREATE_USER=true\n[cron.update_checker]\nENABLED=false\n", a.backend, a.url))
 	a.run(gitea, "-w", a.dir, "migrate")
@@ -225,7 +225,7 @@ func testdata(t *testing.T, name string) string {
 }
 
 func tryDjango(t *testing.T) {
-	a := behindRecipe(t, "Django")
+	a := behindRecipe(t, "logins", "Django")
 	a.start(a.backend, "/usr/bin/python3", testdata(t, "django_site.py"), testserver.Address(a.backend))
 	a.expectRun("the owner's logins", map[int]int{302: 25}, func() reply {
 		return a.browserAt("192.0.2.1").submit("/admin/login/", "username=ada&password="+rightPassword)
@@ -253,7 +253,7 @@ func tryDjango(t *testing.T) {
 }
 
 func tryMCP(t *testing.T) {
-	a, script := behindRecipe(t, "An MCP server"), testdata(t, "mcp.cjs")
+	a, script := behindRecipe(t, "tokens", "An MCP server"), testdata(t, "mcp.cjs")
 	a.start(a.backend, "node", script, "serve", strconv.Itoa(a.backend))
 	succeeded := a.run("node", script, "call", a.url+"/mcp")
 	if t.Logf("beside five idle sessions, %s of 35 calls succeed", succeeded); succeeded != "30" {

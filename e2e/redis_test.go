@@ -89,7 +89,7 @@ func TestRedisOverTLSWithAPrivateCAAndAClientCertificate(t *testing.T) {
 
 // documentedRights returns the rules of the ACL user in the docs.
 func documentedRights(t *testing.T) string {
-	page, err := os.ReadFile("../docs/redis.md")
+	page, err := os.ReadFile("../docs/fleet.md")
 	match := regexp.MustCompile(`(?m)^ACL SETUSER caddy on >\S+ (.*)$`).FindSubmatch(page)
 	if err != nil || match == nil {
 		t.Fatal("the docs have no ACL user: ", err)

@@ -232,3 +232,15 @@ func TestOnlyAZoneThatCanFollowKeepsAChargePending(t *testing.T) {
 		})
 	}
 }
+
+func TestABanOutlastsItsWindowAndIsNotProlonged(t *testing.T) {
+	f := newFixture(t)
+	f.Load(zoneOf("z", "2/1m", "ban 10m"))
+	f.Expect("200*2", "/")
+	f.At(10 * time.Second)
+	f.Expect("429", "/").Has("Retry-After", "600")
+	f.At(5*time.Minute + 10*time.Second)
+	f.Expect("429", "/").Has("Retry-After", "300")
+	f.At(10*time.Minute + 10*time.Second)
+	f.Expect("200", "/")
+}

@@ -307,3 +307,16 @@ func TestStreamsPassThroughAZoneThatCountsByStatus(t *testing.T) {
 	equal(t, "hints", hints, 1)
 	equal(t, "the status after that", get(1, "/file").StatusCode, 429)
 }
+
+func TestAThirdLoginWaitsForTwoThatArePending(t *testing.T) {
+	f := newFixture(t)
+	backend := f.slowBackend()
+	f.Load(zoneOf("z", "2/10m", "count status 401") + backend.proxy)
+	first, second := backend.hold(1, "/?hold"), backend.hold(1, "/?hold&status=401")
+	third := f.parallel(1, "/?hold&status=401")
+	f.awaitWaiters("z", 1)
+	equal(t, "good logins", first()[200], 1)
+	backend.next().release()
+	equal(t, "bad logins", second()[401]+third()[401], 2)
+	f.Expect("429", "/")
+}

@@ -16,25 +16,6 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/replay/accesslog"
 )
 
-const help = `Runs access logs through the keys and algorithms of sliding_ratelimit, on the
-logs' own clock. It needs no running server and changes nothing.
-
-Without --rate, it shows each key's busiest second, minute and hour, and the
-smallest limits that would leave most keys untouched. With --rate, it shows what
-each candidate would have refused, whom, and when.
-
-It reads Caddy's JSON and console logs, Common and Combined logs, and JSON under
-nginx's own variable names: plain, gzip or zstd, in any order. Name the rolled
-files too: access* matches access.log and access-<time>-size.log.gz. With no
-file, or with -, it reads standard input. Lines that hold no request or are
-longer than 1 MiB are skipped and counted.`
-
-const examples = `  caddy sliding-ratelimit replay access*
-  caddy sliding-ratelimit replay --rate 100/1m --rate 10/1s,300/1m access*
-  caddy sliding-ratelimit replay --rate 100/1m --trusted-proxies private_ranges access*
-  caddy sliding-ratelimit replay --key '{header.X-Api-Key}' --path '/api/*' access*
-  journalctl -u caddy | caddy sliding-ratelimit replay --rate 100/1m --algorithm both`
-
 // Command returns the replay subcommand.
 func Command() *cobra.Command {
 	var f flags

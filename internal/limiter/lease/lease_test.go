@@ -223,7 +223,6 @@ func TestWhenLeasesAreTaken(t *testing.T) {
 	})
 }
 
-// This is the timeline in docs/leases.md.
 func TestALeaseFromItsFirstRequestToItsExpiry(t *testing.T) {
 	inFleet(t, fleettest.Start(t, "memory"), algorithms.Log, per(1000, 60_000), func(f *fleet) {
 		var sent int64

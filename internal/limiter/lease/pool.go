@@ -1,5 +1,3 @@
-// Package lease takes a busy key's quota from a shared store in blocks, and spends them in
-// memory. A lease only ever admits: the store decides whatever it cannot pay for.
 package lease
 
 import (

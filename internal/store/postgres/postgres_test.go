@@ -115,7 +115,7 @@ func TestSchema(t *testing.T) {
 		}
 	})
 	t.Run("the documented SQL serves a role that cannot create", func(t *testing.T) {
-		page, err := os.ReadFile("../../../docs/postgres.md")
+		page, err := os.ReadFile("../../../docs/fleet.md")
 		if err != nil {
 			t.Fatal(err)
 		}
