@@ -10,7 +10,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/limiter/decision"
 )
 
-// OpenAI are that API's fields, which tell of the tightest window of requests, and of tokens.
+// OpenAI is the rate limit fields of OpenAI's API, which tell of the tightest window of requests, and of tokens.
 type OpenAI struct{ requests, tokens *window }
 
 type window struct {

@@ -8,7 +8,7 @@ import (
 
 // This file is the fields that take one value, where an upstream has a limiter too.
 
-// upstream has its value of each field, or "".
+// upstream has the upstream's value of each field, or "".
 type upstream [len(names)]string
 
 // A style's fields are its limit, and then these.
@@ -17,7 +17,7 @@ const (
 	resetOffset     = 2
 )
 
-// NoteUpstream remembers what an upstream has added to those fields, before Write replaces it.
+// NoteUpstream remembers what an upstream has added to the single-valued fields, before Write replaces it.
 func (f *Fields) NoteUpstream(h http.Header) {
 	if f.upstream != nil {
 		return

@@ -16,7 +16,7 @@ import (
 
 // This file is a request's flow, and what a browser is sent under fair visitors.
 
-// visitorState is that of one request, for all its zones.
+// visitorState is one request's visitor, which all its zones share.
 type visitorState struct {
 	visitor.Visitor
 	checked, gotCookie bool
@@ -55,20 +55,20 @@ func (s *requestState) reloads(r *http.Request) bool {
 	return err != nil || !strings.EqualFold(referer.Host, r.Host) || referer.RequestURI() != original.URL.RequestURI()
 }
 
-// ownURL returns the one that the client asked for, relative to itself. A reload with no URL would
-// only scroll, if the browser's has a fragment.
+// ownURL returns the URL that the client asked for, relative to itself. A reload with no URL would
+// only scroll, if the browser's address has a fragment.
 func ownURL(r *http.Request) string {
 	original, _ := r.Context().Value(caddyhttp.OriginalRequestCtxKey).(http.Request)
 	uri, path := original.URL.RequestURI(), original.URL.EscapedPath()
 	return "./" + uri[strings.LastIndexByte(path, '/')+1:]
 }
 
-// lacksCookie reports whether the response is to bring one, if it turns out to be fit for that.
+// lacksCookie reports whether the visitor is due a cookie. offerCookie decides if the response can carry it.
 func (g *Group) lacksCookie(s *requestState, r *http.Request) bool {
 	return g.ByVisitors && r.Method == http.MethodGet && s.visitor.Class == visitor.Stranger && !s.visitor.gotCookie
 }
 
-// offerCookie gives one with HTML that no shared cache may keep.
+// offerCookie sets the visitor's cookie on HTML that no shared cache may keep.
 func (h *Handler) offerCookie(s *requestState, r *http.Request, status int, header http.Header) {
 	isHTML := r.Header.Get("Sec-Fetch-Dest") == "document" || strings.Contains(r.Header.Get("Accept"), "text/html") || strings.HasPrefix(header.Get("Content-Type"), "text/html")
 	if !h.zone.lacksCookie(s, r) || !isHTML || s.refuser() == nil && h.place.Says(routeinfo.MayBeShared, r, status, header) {

@@ -27,7 +27,7 @@ type Group struct {
 	Secret *visitor.Secret // for fair visitors
 
 	handlers []*Handler
-	hasCosts bool      // any of them has
+	hasCosts bool      // whether any handler has a cost above 1, or from a placeholder
 	needs    bodyNeeds // of its usage handlers
 
 	// followed is whether another zone can follow any of the handlers. It is known once all routes are.

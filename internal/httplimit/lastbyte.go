@@ -42,7 +42,7 @@ func (w *watcher) writeCounted(data []byte) (int, error) {
 
 // copyCounted leaves all but the last byte to ReadFrom, which sends a file without copying it.
 func (w *watcher) copyCounted(r io.Reader) (int64, error) {
-	// That works through one limit on the file, but not through two.
+	// ReadFrom sees a file through one LimitedReader, but not through two.
 	whole, limited := r.(*io.LimitedReader)
 	if !limited {
 		whole = &io.LimitedReader{R: r, N: math.MaxInt64}

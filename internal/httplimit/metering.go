@@ -14,7 +14,7 @@ import (
 
 // This file is what a request costs under cost_body.
 
-// metering is what is kept for that.
+// metering is the state of reading one request's cost from its response.
 type metering struct {
 	isMetered bool
 	isFree    bool          // it is expected to generate nothing

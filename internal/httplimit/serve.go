@@ -234,7 +234,7 @@ func (w *watcher) headersLeaving(status int) {
 	}
 	c.answered = true
 	w.upload.End()
-	// That draft has no fields on a redirect, where a quota of 0 could keep the client from following it.
+	// Draft 12 has no fields on a redirect, where a quota of 0 could keep the client from following it.
 	c.redirected = status/100 == 3 && c.styles()&headers.Draft12 != 0
 	s.fields.NoteUpstream(w.Header())
 	settled := c.reserved != nil && w.settled(w.settle(status))

@@ -17,7 +17,7 @@ import (
 
 // This file is how a response decides its request's charge.
 
-// settlement is what a zone that settles keeps for that.
+// settlement is what is kept of a request until its response settles the charge.
 type settlement struct {
 	// Settling may begin a ban, which is logged.
 	key     key.Key
@@ -28,7 +28,7 @@ type settlement struct {
 	metering
 }
 
-// isListed reports whether count status or reset_on has a status. The client's leaving is none.
+// isListed reports whether a status is in the list of count status or reset_on. statusClientGone never is.
 func isListed(statuses []int, status int) bool {
 	return status != statusClientGone && slices.ContainsFunc(statuses, func(listed int) bool { return caddyhttp.StatusCodeMatches(status, listed) })
 }

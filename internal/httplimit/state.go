@@ -25,7 +25,7 @@ type requestState struct {
 	visitor visitorState
 	sampled *live.Request // nil unless an operator watches
 
-	cacheable bool // the response is, so it carries no fields
+	cacheable bool // a shared cache may keep the response, so it carries no fields
 }
 
 // stateOf returns the request's state, which the first zone makes.
@@ -65,7 +65,7 @@ func (s *requestState) add(c *zoneCheck, by *Handler) {
 	last.next = c
 }
 
-// checks yields them in order, without those that have been replaced.
+// checks yields the request's checks in order, without those that have been replaced.
 func (s *requestState) checks(yield func(*zoneCheck) bool) {
 	for c := &s.first; c != nil && c.handler != nil; c = c.next {
 		if !c.replaced && !yield(c) {

@@ -23,7 +23,7 @@ type reading struct {
 	placeholder key.Placeholder
 }
 
-// identifying returns what says who a client is, and what its limits are.
+// identifying returns the placeholders that say who a client is, and what its limits are.
 func (g *Group) identifying() []reading {
 	readings := []reading{{"plan", g.PlanBy}, {"rate_from", g.RateFrom}, {"weight", g.WeightBy}}
 	for _, p := range g.Fair.Placeholders() {

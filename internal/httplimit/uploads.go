@@ -14,7 +14,7 @@ import (
 
 // This file is how a request gets the slot of another client's upload that has stalled.
 
-// uploads are those of all zones, since they outlive a config.
+// uploads is shared by all zones, since an upload can outlive a config.
 var uploads body.Uploads
 
 var errStalled = errors.New("the upload has stalled, and another client wants its slot")
@@ -35,7 +35,7 @@ func interrupter(w http.ResponseWriter) func() {
 	return func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now()) } // failing that, the next read ends it
 }
 
-// take is the limiter's Take, for which such an upload gives way.
+// take calls the limiter's Take. If the request lacks a slot, another client's stalled upload is cut off.
 func (g *Group) take(r *http.Request, asked *limiter.Request) (decision.Decision, *limiter.Reservation) {
 	if !asked.Limits.HasSlots || asked.Observing {
 		return g.Limiter.Take(r.Context(), asked)

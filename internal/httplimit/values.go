@@ -17,11 +17,11 @@ const bodyVar = moduleName + ".body"
 // bodyNeeds are what one handler reads from bodies.
 type bodyNeeds struct {
 	fields []*body.Field
-	inKey  int // how many of the first are the key's
+	inKey  int // how many of the first fields belong to the key
 	most   int64
 }
 
-// bodyNeeds trusts a body's type in front of an LLM's API. That takes no URL-encoded
+// bodyNeeds trusts a body's type in front of an LLM's API. Such an API takes no URL-encoded
 // forms, and its prompts may hold any text, such as a link with &model= in it.
 func (g *Group) bodyNeeds(o Options) bodyNeeds {
 	n := bodyNeeds{fields: g.BodyFields(o.CostBy), inKey: len(key.BodyFields(g.Key.Placeholders()...)), most: o.MaxBody}
@@ -80,7 +80,7 @@ type withFields struct {
 	fields []*body.Field
 	found  []string
 
-	lacking *body.Field // the one that is unclear, or else the first of the key's that is missing
+	lacking *body.Field // the field that is unclear, or else the first of the key's that is missing
 }
 
 func (v *withFields) GetString(placeholder string) (value string, known bool) {

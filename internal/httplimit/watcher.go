@@ -35,7 +35,7 @@ type watcher struct {
 
 	upload     *body.Upload // nil unless the request holds a slot, and has a body
 	settlement *settlement  // nil unless the zone settles
-	returned   bool         // the handlers behind the zone have
+	returned   bool         // whether the handlers behind the zone have returned
 	failure    error        // what they returned
 
 	// unsent is what is left of the body's stated length, if the request holds a slot or is metered. Otherwise it is 0.

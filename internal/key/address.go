@@ -18,7 +18,7 @@ func ParseAddress(text string) netip.Addr {
 	return address.Unmap().WithZone("")
 }
 
-// ClientAddress returns that of Caddy's {client_ip}, as ParseAddress does.
+// ClientAddress returns Caddy's {client_ip}, as ParseAddress reads it.
 func ClientAddress(r *http.Request) netip.Addr {
 	return ParseAddress(caddy.ToString(caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey)))
 }
@@ -78,7 +78,7 @@ func (r *Ranges[V]) Of(client netip.Addr) (value V, found bool) {
 	return r.Lookup(client)
 }
 
-// Over returns the values of all the ranges that hold all of some clients.
+// Over returns the values of all the ranges that contain the whole of clients.
 func (r *Ranges[V]) Over(clients netip.Prefix) (values []V) {
 	if inner := behindNAT64(clients.Addr()); clients.IsSingleIP() && inner != clients.Addr() {
 		values = r.Over(netip.PrefixFrom(inner, inner.BitLen()))

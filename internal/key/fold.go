@@ -25,7 +25,7 @@ func fold(text string) string {
 }
 
 // foldAccents is fold for a backend that also ignores combining marks and invisible characters.
-// Those go first as well, or padding with them could make a name too long to be folded.
+// They are dropped before folding too, or padding with them could make a name too long to be folded.
 func foldAccents(text string) string {
 	if text = fold(dropIgnorable(text)); len(text) > longestFolded {
 		return text
@@ -33,7 +33,7 @@ func foldAccents(text string) string {
 	return trim(norm.NFC.String(plainLetters.Replace(dropIgnorable(norm.NFD.String(text)))))
 }
 
-// plainLetters are for those that MySQL 8 takes for plain ones, though Unicode does not decompose them.
+// plainLetters replaces the letters that MySQL 8 compares as plain letters, though Unicode does not decompose them.
 var plainLetters = strings.NewReplacer("ø", "o", "ł", "l", "đ", "d", "ð", "d", "ħ", "h", "æ", "ae", "œ", "oe")
 
 func dropIgnorable(text string) string {

@@ -53,7 +53,7 @@ func addressKey(address netip.Prefix) Key { return prefixKey(kindAddress, addres
 // OfRange returns the key under which a range is banned.
 func OfRange(clients netip.Prefix) Key { return prefixKey(kindRange, clients) }
 
-// OfRanges returns how one or more are shown.
+// OfRanges returns the key by which one or more ranges are shown.
 func OfRanges(ranges []netip.Prefix) Key {
 	if len(ranges) == 1 {
 		return OfRange(ranges[0])
@@ -106,7 +106,7 @@ func formatAddress(address netip.Prefix) string {
 	return address.String()
 }
 
-// Address returns the one that the key stands for, or the zero Prefix.
+// Address returns the address that the key stands for, or the zero Prefix.
 func (k Key) Address() netip.Prefix { return k.address }
 
 // Stored returns a key as a store knows it. The address may be the zero Prefix.

@@ -37,7 +37,7 @@ const (
 	viewerAddress = "Cloudfront-Viewer-Address"
 )
 
-// finding is what became of looking for a value. The worst of a key's counts.
+// finding is what became of looking for a value. A key has the worst finding among its parts.
 type finding uint8
 
 const (
@@ -98,7 +98,7 @@ func (p *part) values(r *Request) (values []string, ifNone finding) {
 	return query[p.name], missing
 }
 
-// value returns the raw value of a part that is none of those, nor an address.
+// value returns the raw value of a part that is not a header, query parameter, cookie or address.
 func (p *part) value(r *Request) (string, finding) {
 	if p.source == fromCertificate && (r.HTTP.TLS == nil || len(r.HTTP.TLS.PeerCertificates) == 0) {
 		return "", missing // Caddy would give the fingerprint of nothing

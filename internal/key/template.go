@@ -149,7 +149,7 @@ func (t *Template) Placeholders() []Placeholder {
 	return placeholders
 }
 
-// ReadsClientIP reports whether that is any part of the key.
+// ReadsClientIP reports whether {client_ip} is any part of the key.
 func (t *Template) ReadsClientIP() bool {
 	return slices.ContainsFunc(t.parts, func(p part) bool { return p.source == fromClientIP })
 }
@@ -297,7 +297,8 @@ func (t *Template) digestOf(values []string) store.Key {
 	return digest(data)
 }
 
-// ForLog returns a key that is known only by its fingerprint as a log may show it. That may be the hash of a password.
+// ForLog returns a key that is known only by its fingerprint as a log may show it.
+// The fingerprint is hidden if it may be the hash of a password.
 func (t *Template) ForLog(k Key) Key {
 	if k.isStored && !k.address.IsValid() && slices.ContainsFunc(t.parts, func(p part) bool { return p.isHeader(authorization) }) {
 		k.label = "(credentials)"
@@ -341,7 +342,7 @@ func (t *Template) mask(address netip.Addr) netip.Prefix {
 	return netip.PrefixFrom(address, bits).Masked()
 }
 
-// IsClientAddress reports whether that alone is the key.
+// IsClientAddress reports whether {client_ip} alone is the key.
 func (t *Template) IsClientAddress() bool {
 	return len(t.parts) == 1 && t.parts[0].source == fromClientIP
 }

@@ -11,7 +11,8 @@ import (
 type Flow struct {
 	queue.Flow
 
-	// ByCost makes its settled cost its service. Otherwise that is the time for which it holds a slot, or else 1.
+	// ByCost measures a request's service by its settled cost. Otherwise its service is the
+	// time for which it holds a slot, or 1 if it takes no slot.
 	ByCost bool
 
 	// Impatient requests do not wait behind more of their class than can be admitted at once.

@@ -55,7 +55,7 @@ func (l *Limiter) Scan(ctx context.Context, limits *store.Limits, step store.Ste
 	return l.backend.Scan(ctx, limits, step)
 }
 
-// NoteUsage keeps the address of a key that has used half a limit, by a decision, so that lists can show it.
+// NoteUsage keeps a key's address for listings, if d shows that the key has used half a limit.
 func (l *Limiter) NoteUsage(key store.Key, address netip.Prefix, d *decision.Decision) {
 	if !address.IsValid() || d.Limits == nil || d.Banned() {
 		return

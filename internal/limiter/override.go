@@ -21,8 +21,8 @@ type resolved struct {
 	stale bool
 }
 
-// resolve leaves a stale copy unchecked if the request is to go to the store, since most checks
-// find nothing new and can share that round trip.
+// resolve applies the key's override. A stale copy of the overrides stays unchecked if the request
+// is to go to the store, since most checks find nothing new and can share its round trip.
 func (l *Limiter) resolve(asked *Request) resolved {
 	stale := !l.Overrides.Trusted()
 	r := l.underOverride(asked)
@@ -33,7 +33,7 @@ func (l *Limiter) resolve(asked *Request) resolved {
 	return r
 }
 
-// resolveAnew checks a stale copy at once.
+// resolveAnew is resolve, but checks a stale copy of the overrides at once.
 func (l *Limiter) resolveAnew(asked *Request) resolved {
 	if !l.Overrides.Trusted() {
 		l.Overrides.Check()
@@ -54,7 +54,7 @@ func (l *Limiter) underOverride(asked *Request) resolved {
 	return r
 }
 
-// limitsUnder returns those of a request under a grant, which may be nil.
+// limitsUnder returns a request's limits, or nil if it is unlimited. The grant may be nil.
 func (l *Limiter) limitsUnder(grant *override.Grant, r *Request) *store.Limits {
 	var granted override.Rates
 	if grant != nil {
@@ -80,7 +80,7 @@ func (l *Limiter) limitsUnder(grant *override.Grant, r *Request) *store.Limits {
 // isOverruled reports whether the request is banned or unlimited, so that it is not counted.
 func (r *resolved) isOverruled() bool { return r.banLeft > 0 || r.Limits == nil }
 
-// overrule decides such a request. It tells of a ban's end, or of a window's if that is later.
+// overrule decides a banned or unlimited request. The wait is the ban's, or a window's if longer.
 func (l *Limiter) overrule(r *resolved) decision.Decision {
 	d := decision.Decision{Outcome: decision.Unlimited}
 	if r.banLeft > 0 {
@@ -104,7 +104,7 @@ func (l *Limiter) checkBeside(r *resolved) (checked <-chan struct{}) {
 	return l.Overrides.CheckBeside(r.Key)
 }
 
-// wasOverridden waits for that check, and reports whether the request is banned or has other rates.
+// wasOverridden waits for checkBeside, and reports whether the request is banned or has other rates.
 func (l *Limiter) wasOverridden(r *resolved, checked <-chan struct{}) bool {
 	if checked == nil {
 		return false

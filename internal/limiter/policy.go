@@ -57,10 +57,10 @@ type Request struct {
 	Key    store.Key
 	Limits *store.Limits // of the request's plan
 
-	// Address is the one that Key stands for, or the zero Prefix. A ban keeps it.
+	// Address is the address that Key stands for, or the zero Prefix. A ban keeps it.
 	Address netip.Prefix
 
-	// Client is the address that it comes from, for which a range may be banned.
+	// Client is the address that the request comes from. It may lie in a banned range.
 	Client netip.Addr
 
 	// Cost is at most algorithms.MaxUsage. A cost of 0 is decided as 1.
@@ -79,7 +79,7 @@ type Request struct {
 	// get their charges back. Last is whether no later zone is expected to see this request.
 	Refundable, Last bool
 
-	// NoSlot requests take none, as when they hold one of the zone's already.
+	// NoSlot requests take no slot, as when they already hold one in this zone.
 	NoSlot bool
 
 	// Flow is nil unless the request is to wait in the fair order.

@@ -81,7 +81,7 @@ func (l *Limiter) reserve(r *resolved, c *backend.Call, block *lease.Block, mirr
 	return res
 }
 
-// HasSlot reports whether the request holds one. A nil Reservation has none.
+// HasSlot reports whether the request holds a slot. A nil Reservation has none.
 func (r *Reservation) HasSlot() bool { return r != nil && r.hasSlot }
 
 // Unconfirmed reports whether other requests see the charge as pending only because a
@@ -90,7 +90,7 @@ func (r *Reservation) Unconfirmed() bool {
 	return r != nil && !r.limiter.Settles() && r.record.HasCharge()
 }
 
-// Confirm has them see such a charge as settled. It can still be given back.
+// Confirm has other requests see an Unconfirmed charge as settled. It can still be given back.
 func (r *Reservation) Confirm() {
 	if r.Unconfirmed() {
 		r.correct(r.charged, false)

@@ -54,7 +54,7 @@ type Sweeper struct {
 	stop   chan struct{}
 }
 
-// NewSweeper returns one that runs until it is closed.
+// NewSweeper returns a Sweeper that runs until it is closed.
 func NewSweeper() *Sweeper {
 	s := &Sweeper{stop: make(chan struct{})}
 	go s.run()
@@ -64,7 +64,7 @@ func NewSweeper() *Sweeper {
 // Add has a state swept until it is removed.
 func (s *Sweeper) Add(state *State) { s.states.Store(state, nil) }
 
-// Remove ends that. Requests that are still running may go on using the state.
+// Remove stops sweeping a state. Requests that are still running may go on using the state.
 func (s *Sweeper) Remove(state *State) { s.states.Delete(state) }
 
 // Close ends the goroutine.

@@ -14,9 +14,9 @@ import (
 
 // This file is what a request in a queue asks of the store. None of it starts a ban or counts as an attempt.
 
-// overflowFor is how many milliseconds the store's reason not to let a request wait is
-// repeated, so that a flood behind a full queue barely reaches it.
-const overflowFor = 100
+// overflowTTL is how many milliseconds the answer to a request that could not be queued is
+// cached, so that a flood behind a full queue barely reaches the store.
+const overflowTTL = 100
 
 func (l *Limiter) queuePolicy() queue.Policy {
 	return queue.Policy{MaxWait: l.MaxWait, Polls: l.remote != nil}
@@ -32,7 +32,7 @@ func (r *resolved) neverFits() bool {
 	return slices.ContainsFunc(r.Limits.Windows, func(w algorithms.Window) bool { return r.need() > w.Limit })
 }
 
-// guard returns none unless the zone is a log with ETAs, since no other is exact enough to need one.
+// guard returns the waiters' guard interval. Only a log with ETAs is exact enough to need it.
 func (l *Limiter) guard(r *resolved) queue.Guard {
 	if l.MaxWait == 0 || r.Limits.Algorithm != algorithms.Log || !l.hasETA(r) {
 		return queue.Guard{}
@@ -43,7 +43,7 @@ func (l *Limiter) guard(r *resolved) queue.Guard {
 // maxWait returns the longest wait, in milliseconds, for which a request is not refused.
 func (l *Limiter) maxWait(r *resolved) int64 { return l.MaxWait + l.guard(r).Ahead }
 
-// waitFirst is for a request that d has held back while nobody waited.
+// waitFirst queues a request that d has held back while nobody waited.
 func (l *Limiter) waitFirst(ctx context.Context, asked *Request, r *resolved, w *queue.Waiter, d decision.Decision) (decision.Decision, *Reservation) {
 	eta := d
 	if ahead := w.Reserve(); ahead.Requests > 0 && l.hasETA(r) {
@@ -55,7 +55,7 @@ func (l *Limiter) waitFirst(ctx context.Context, asked *Request, r *resolved, w 
 	return l.wait(ctx, asked, r, w, d)
 }
 
-// waitBehind is for a request that has found others waiting.
+// waitBehind decides a request that has found others waiting, and queues it if need be.
 func (l *Limiter) waitBehind(ctx context.Context, asked *Request, r *resolved, w *queue.Waiter) (decision.Decision, *Reservation) {
 	if l.refresh(asked, r, w); r.isOverruled() {
 		return l.overrule(r), nil
@@ -84,7 +84,7 @@ func (l *Limiter) stay(r *resolved, w *queue.Waiter, eta decision.Decision) (d d
 		return d, nil, true
 	}
 	if !d.Passes() && d.Source == decision.FromStore && l.MaxWait > 0 {
-		lasting := min(d.Wait(), overflowFor)
+		lasting := min(d.Wait(), overflowTTL)
 		if d.Outcome == decision.Refused && d.Wait() > maxWait {
 			lasting = min(lasting, d.Wait()-maxWait)
 		}
@@ -148,7 +148,7 @@ func (l *Limiter) sharesSlots(r *resolved) bool {
 	return l.remote != nil && r.Limits != nil && r.takesSlot()
 }
 
-// claimOf returns how this node stands with a key's slots, once its waiters have changed by so many.
+// claimOf returns the key's slots that this node holds, and its number of waiters plus change.
 func (l *Limiter) claimOf(r *resolved, change int64) backend.Claim {
 	d, _ := backend.Inspect(l.local, r.Key, r.Limits, 1) // memory never fails
 	return backend.Claim{Held: d.Slots().Used, Waiting: max(0, l.state.queues.WaitingFor(r.Key)+change)}

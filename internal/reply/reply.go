@@ -51,7 +51,7 @@ var bodyReasons = map[body.Problem]*Reason{
 // ReasonFor returns the reason to give for a body that could not be read.
 func ReasonFor(problem body.Problem) *Reason { return bodyReasons[problem] }
 
-// Status returns the reason's own, or 0 if the handler chooses.
+// Status returns the reason's own HTTP status, or 0 if the handler chooses.
 func (why *Reason) Status() int { return why.status }
 
 // Naming returns a reason for a 400 that names the field at fault, since the client can mend that.

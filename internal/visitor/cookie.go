@@ -13,7 +13,7 @@ import (
 	"time"
 )
 
-// CookieName is the cookie's.
+// CookieName is the name of the visitor's cookie.
 const CookieName = "srl_visitor"
 
 // A cookie is these parts in URL-safe base64. The time is in Unix seconds, and the MAC is the
@@ -27,11 +27,11 @@ const (
 const (
 	cookieLife = 365 * 24 * time.Hour
 
-	// mostSkew is how far ahead of this one another node's clock may be.
-	mostSkew = 5 * time.Second
+	// maxSkew is how far ahead of this node's clock another node's clock may be.
+	maxSkew = 5 * time.Second
 
-	// mostTried bounds the work for a request with many cookies of the name.
-	mostTried = 3
+	// maxCookiesTried bounds the work for a request with many cookies of the name.
+	maxCookiesTried = 3
 )
 
 // Class is how old a visitor's cookie is.
@@ -40,10 +40,10 @@ type Class int
 // Stranger is a visitor with no valid cookie.
 const Stranger Class = 0
 
-// ClassNames are as metrics have them.
+// ClassNames are the classes' labels in metrics.
 var ClassNames = [...]string{"stranger", "under_1m", "under_1h", "under_1d", "older"}
 
-// Weight is that of the whole class.
+// Weight returns the weight that all the visitors of a class share.
 func (c Class) Weight() int { return 1 << c }
 
 func classOf(age time.Duration) Class {
@@ -73,7 +73,7 @@ func (s *Secret) Take(r *http.Request) (v Visitor) {
 			switch name, value, _ := strings.Cut(strings.TrimSpace(pair), "="); {
 			case strings.TrimSpace(name) != CookieName:
 				kept = append(kept, strings.TrimSpace(pair))
-			case v.Class == Stranger && tried < mostTried:
+			case v.Class == Stranger && tried < maxCookiesTried:
 				v, tried = s.read(value, hostOf(r)), tried+1
 			}
 		}
@@ -94,7 +94,7 @@ func (s *Secret) read(value, host string) Visitor {
 	}
 	age := s.Now().Sub(time.Unix(int64(binary.BigEndian.Uint64(cookie[timeAt:])), 0))
 	for _, k := range s.keys() {
-		if age >= -mostSkew && age < cookieLife && hmac.Equal(cookie[macAt:], k.sign(cookie[:macAt], host)[:cookieBytes-macAt]) {
+		if age >= -maxSkew && age < cookieLife && hmac.Equal(cookie[macAt:], k.sign(cookie[:macAt], host)[:cookieBytes-macAt]) {
 			return Visitor{classOf(age), [timeAt - idAt]byte(cookie[idAt:timeAt])}
 		}
 	}

@@ -14,11 +14,11 @@ import (
 )
 
 const (
-	// While there are requests, the places are compared so often.
+	// While there are requests, the places are compared this often.
 	compareEvery = 5 * time.Second
 
-	// mostKeys is how many a node accepts: the oldest, and those that it has used before it heard of that.
-	mostKeys = 3
+	// maxKeys is how many keys a node accepts: the oldest, and any that it used before it heard of the oldest.
+	maxKeys = 3
 
 	// keyFormat is a stored format: when the key was made, in Unix milliseconds, and its bytes.
 	keyFormat = "v1 %d %x"
@@ -31,7 +31,7 @@ type Place interface {
 	Store(text string) error
 }
 
-// Secret signs cookies. The oldest key that any of its Places has is the one, and is put into all
+// Secret signs cookies. The oldest key in any of its Places signs, and is copied to all
 // the others. So nodes agree without a lock, and a place that loses it gets it back.
 type Secret struct {
 	Now    func() time.Time
@@ -44,7 +44,7 @@ type Secret struct {
 	compareAt atomic.Int64
 }
 
-// Keys are those that a node has met, oldest first.
+// Keys are the signing keys that a node has seen, oldest first.
 type Keys struct {
 	mu   sync.Mutex
 	list atomic.Pointer[[]*key]
@@ -70,7 +70,7 @@ func (k *key) sign(cookie []byte, host string) []byte {
 	return mac.Sum(signed[:0])
 }
 
-// keys returns at least one. Only a node's first request waits for the places.
+// keys returns at least one key. Only a node's first request waits for the places.
 func (s *Secret) keys() []*key {
 	s.first.Do(func() {
 		if s.Known.list.Load() == nil {
@@ -107,7 +107,7 @@ func (s *Secret) compare() {
 	order := func(a, b *key) int { return cmp.Or(cmp.Compare(a.made, b.made), slices.Compare(a.bytes, b.bytes)) }
 	slices.SortStableFunc(keys, order)
 	keys = slices.CompactFunc(keys, func(a, b *key) bool { return order(a, b) == 0 })
-	s.Known.list.Store(new(keys[:min(len(keys), mostKeys)]))
+	s.Known.list.Store(new(keys[:min(len(keys), maxKeys)]))
 
 	for i, place := range s.Places {
 		if errs[i] == nil && texts[i] != keys[0].text() {

@@ -25,7 +25,7 @@ const (
 	// maxDynamicSizes bounds the window sizes that the config does not have. Each takes room in every key that meets it.
 	maxDynamicSizes = 32
 
-	// maxDynamicPlans are kept at hand. Others are only slower.
+	// maxDynamicPlans bounds each cache of plans. A plan that is not cached is built again.
 	maxDynamicPlans = 10_000
 )
 

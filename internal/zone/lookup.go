@@ -8,7 +8,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 )
 
-// Lookup reads the placeholder of cost, plan, rate_from or mode, and warns of its pitfalls.
+// Lookup reads the placeholder of cost, plan, rate_from, weight or mode, and warns of its pitfalls.
 type Lookup struct {
 	placeholder key.Placeholder
 	warnUnknown func()

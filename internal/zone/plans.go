@@ -72,8 +72,8 @@ func (z *Zone) PlanFor(from key.Values) *Plan {
 	return z.ownPlan
 }
 
-// Limits returns those of the zone's own rates.
+// Limits returns the limits of the zone's own rates.
 func (z *Zone) Limits() *store.Limits { return z.ownPlan.Limits }
 
-// OwnPlan returns the plan with those rates.
+// OwnPlan returns the plan with the zone's own rates.
 func (z *Zone) OwnPlan() *Plan { return z.ownPlan }

@@ -27,7 +27,7 @@ type Rules struct {
 	Key    *key.Template
 	Exempt []netip.Prefix
 
-	// Fair is nil without that option. With ByVisitors it is for the requests that have no cookie.
+	// Fair is nil without the fair option. With ByVisitors it is for the requests that have no cookie.
 	Fair       *key.Template
 	ByVisitors bool
 	Weight     int
@@ -53,7 +53,7 @@ func (r *Rules) Sizes() []int64 {
 	return slices.Sorted(maps.Keys(sizes))
 }
 
-// BodyFields returns those that the key reads, and then any of fair, the plan and cost.
+// BodyFields returns the body's fields that the key reads, followed by the fields of fair, plan and cost.
 func (r *Rules) BodyFields(cost key.Placeholder) []*body.Field {
 	return key.BodyFields(slices.Concat(r.Key.Placeholders(), r.Fair.Placeholders(), []key.Placeholder{r.PlanBy, cost})...)
 }
@@ -89,7 +89,7 @@ func (r *Rules) warnings() []string {
 	return warnings
 }
 
-// FairText returns that option as config spells it.
+// FairText returns the fair option as config spells it.
 func (r *Rules) FairText() string {
 	switch {
 	case r.ByVisitors:

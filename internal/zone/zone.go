@@ -127,7 +127,7 @@ func (z *Zone) Overridden(key store.Key) (unsaved error) {
 	return nil
 }
 
-// StoreLostData reports that the zone's store has, since the given time.
+// StoreLostData reports that the zone's store has lost data since the given time.
 func (z *Zone) StoreLostData(confirmed int64) {
 	z.history.StoreLostData()
 	z.shared.ReportLoss(confirmed, z.clock())
@@ -179,7 +179,7 @@ func (z *Zone) Exempts(client netip.Addr) bool {
 	return listed
 }
 
-// ExemptsAll reports whether every client in a range does.
+// ExemptsAll reports whether every client in a range passes uncounted.
 func (z *Zone) ExemptsAll(clients netip.Prefix) bool {
 	_, listed := z.exempt.LookupPrefix(clients)
 	return listed

@@ -14,13 +14,13 @@ import (
 // This file keeps the address of a key that has used much, since a store has only its fingerprint.
 
 const (
-	// heavyName is that of the metadata, which is written as a ban's address is. It is a stored format.
+	// heavyName names the metadata, whose text is spelled like a ban's address. It is a stored format.
 	heavyName = "heavy"
 
 	// A node's records take up to one part in heavyShare of max_size.
 	heavyShare = 16
 
-	// A node stores so many a second at most, since under a limit of 1 or 2 every key is heavy.
+	// A node stores at most this many addresses a second, since under a limit of 1 or 2 every key is heavy.
 	heavyWrites = 200
 )
 

@@ -29,8 +29,9 @@ type Backend interface {
 	// Unban ends a key's automatic ban, and takes back that step of its history. It reports whether there was one.
 	Unban(key store.Key, limits *store.Limits) (bool, error)
 
-	// KeepAddress is for a key that has used much. Address returns what that or a ban has kept, or the zero Prefix.
+	// KeepAddress records the address of a key that has used much.
 	KeepAddress(key store.Key, limits *store.Limits, address netip.Prefix)
+	// Address returns what KeepAddress or a ban has recorded, or the zero Prefix.
 	Address(key store.Key, limits *store.Limits) netip.Prefix
 
 	// ClaimForgiveness reports whether a key's failures may be cleared now, and if so notes that they are.
@@ -65,7 +66,7 @@ type Call struct {
 	// that was answered with no count: from the cache, or by on_error allow or deny.
 	RanOn Backend
 
-	// Paid is the same request's earlier charge, which holds it back no more than a settled one.
+	// Paid is the same request's earlier charge. It counts as settled, since a request cannot wait for itself.
 	Paid int64
 
 	// Uncached keeps a take away from the cache of refusals.

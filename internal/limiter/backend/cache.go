@@ -41,7 +41,7 @@ type stamp struct {
 	version, resets uint32
 
 	found bool     // whether the key had an entry
-	take  *refusal // which that entry had
+	take  *refusal // the entry's refusal of a take, if any
 }
 
 func (c *Cache) version(key store.Key) *atomic.Uint32 {
@@ -52,7 +52,7 @@ func (c *Cache) stamp(key store.Key) stamp {
 	return stamp{time: c.clock(), version: c.version(key).Load(), resets: c.resets.Load()}
 }
 
-// edit shows use the key's entry, if it has one. The entry must not grow.
+// edit calls use with the key's entry, if it has one. The entry must not grow.
 func (c *Cache) edit(key store.Key, use func(*entry)) {
 	shard := c.entries.Lock(key)
 	defer shard.Unlock()

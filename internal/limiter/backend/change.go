@@ -13,11 +13,11 @@ import (
 )
 
 const (
-	// Usage is kept to one part in so many of each window, which is how early it can expire.
-	stepsAWindow = 60
+	// Usage is merged within one part in stepsPerWindow of each window, so it can expire that much too early.
+	stepsPerWindow = 60
 
-	// Any change matters for so many milliseconds, since a store that hangs writes a record when it wakes.
-	shortestMatter = 60_000
+	// Every change is kept for at least this many milliseconds, since a store that hangs writes a record when it wakes.
+	minRetention = 60_000
 )
 
 // change is one thing that a shared store has yet to be told of a key. Its JSON is a stored format.
@@ -46,7 +46,7 @@ type change struct {
 	Receipt *store.Receipt `json:"receipt,omitempty"`
 	Ban     *banTerms      `json:"ban,omitempty"`
 
-	// InFlightID is that of a record which goes in the same step.
+	// InFlightID names an in-flight record that is removed in the same step.
 	InFlightID uint64 `json:"in_flight_id,omitempty"`
 
 	// Doubt is resolved before anything is sent.
@@ -97,7 +97,7 @@ func (c *change) isSpent() bool {
 }
 
 func (c *change) matters(now int64) bool {
-	lasts := max(2*c.limits.LongestWindow(), shortestMatter)
+	lasts := max(2*c.limits.LongestWindow(), minRetention)
 	if c.Kind == store.Ban {
 		lasts = algorithms.MaxSize
 	}
@@ -132,7 +132,7 @@ func (c *change) sharesStepWith(later int64) bool {
 		case calendar.IsSize(w.Size):
 			return !c.counts(w, later)
 		}
-		return later-c.Time >= w.Size/stepsAWindow
+		return later-c.Time >= w.Size/stepsPerWindow
 	})
 }
 

@@ -10,7 +10,7 @@ import (
 )
 
 // This file shares a key's slots among the nodes that have waiters. A node hears of its own free
-// slot first, and would keep it for ever. So those that wait say so in the store, and the others give way.
+// slot first, and would keep it for ever. So nodes with waiters write a claim to the store, and the others give way.
 
 // These are in milliseconds.
 const (
@@ -26,7 +26,7 @@ type Claim struct {
 	Held    int64 `json:"held"`
 	Waiting int64 `json:"waiting"`
 
-	Since int64 `json:"since"` // it has waited without getting a slot
+	Since int64 `json:"since"` // when the node began to wait without getting a slot
 	Ends  int64 `json:"ends"`
 }
 
@@ -35,7 +35,7 @@ type storedClaims struct {
 	ByNode  map[string]Claim `json:"nodes"`
 }
 
-// claims are what this node knows of a key's. Its own times are on the node's clock.
+// claims are what this node knows of the claims on one key. Times outside byNode are on the node's clock.
 type claims struct {
 	sync.Mutex
 	text    string
@@ -46,7 +46,7 @@ type claims struct {
 	wroteAt int64
 }
 
-// lockClaims returns those of a key, which the caller must unlock.
+// lockClaims returns a key's claims, which the caller must unlock.
 func (r *Remote) lockClaims(key store.Key) *claims {
 	const heapBytes = 512
 	shard := r.claims.Lock(key)
@@ -68,7 +68,7 @@ func (c *claims) isStale(now int64) bool {
 	return now-c.readAt > claimLife
 }
 
-// readClaims finds none if the store fails.
+// readClaims refreshes c from the store. If the store fails, c is left with no claims.
 func (r *Remote) readClaims(key store.Key, limits *store.Limits, c *claims) (answered bool) {
 	found, err := r.metadata(key, limits, store.MetadataOp{Names: []string{claimsName}, Timed: true})
 	if c.readAt, c.byNode = r.clock(), map[string]Claim{}; err != nil {
@@ -122,7 +122,7 @@ func (r *Remote) YieldsSlot(key store.Key, limits *store.Limits, own Claim) bool
 	return err == nil && d.Slots().Remaining <= due
 }
 
-// WaitsForSlot is for a node whose next waiter has found none.
+// WaitsForSlot writes or renews this node's claim, when its next waiter has found no slot.
 func (r *Remote) WaitsForSlot(key store.Key, limits *store.Limits, own Claim) {
 	c := r.lockClaims(key)
 	defer c.Unlock()

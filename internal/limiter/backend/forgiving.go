@@ -7,8 +7,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 )
 
-// This file lets a key's failures be cleared once in its longest window. Backends give a
-// success's status to requests with no password, so only this bounds a guesser.
+// This file lets a key's failures be cleared once in its longest window. An application may
+// answer a request with no password with a success status, so only this bounds a password guesser.
 
 const (
 	// A shared store keeps the time until which a key is not forgiven again as metadata. These are a stored format.

@@ -14,8 +14,8 @@ import (
 // correctionShare on top, so that a flood of new keys crowds out no refund.
 const usageShare, correctionShare = 4, 16
 
-// mostPlans is how many of a key's last changes are tried for merging.
-const mostPlans = 8
+// mergeLookback is how many of a key's newest changes are tried for merging.
+const mergeLookback = 8
 
 // ErrJournalFull is why a change is dropped that finds no room.
 var ErrJournalFull = errors.New("the journal is full; raise max_size in the memory block")
@@ -36,7 +36,7 @@ type Journal struct {
 // JournalStats count changes: those that wait now, and those written or dropped so far.
 type JournalStats struct{ Size, Written, Dropped int64 }
 
-// Stats returns them.
+// Stats returns the journal's counts.
 func (j *Journal) Stats() JournalStats {
 	return JournalStats{j.size.Load(), j.written.Load(), j.dropped.Load()}
 }
@@ -80,8 +80,9 @@ func (k *keyChanges) remove(drop func(*change) bool) {
 
 // add reports false if there is no room under maxBytes.
 func (k *keyChanges) add(c *change, maxBytes int64) bool {
-	// A key's plans may take turns, so usage looks past other usage. A possible ban has no place in the order.
-	for i := len(k.list) - 1; i >= max(0, len(k.list)-mostPlans); i-- {
+	// A key may alternate between plans, so usage can merge past other usage. A possible ban
+	// is always written last, so it does not stop the search either.
+	for i := len(k.list) - 1; i >= max(0, len(k.list)-mergeLookback); i-- {
 		if k.list[i].absorb(c) {
 			return true
 		}
@@ -125,7 +126,7 @@ func (j *Journal) owesRefund(key store.Key) bool {
 	return slices.ContainsFunc(k.list, (*change).lowers)
 }
 
-// forgetCharges is for a key that has been reset.
+// forgetCharges drops the unwritten charges of a key that has been reset.
 func (j *Journal) forgetCharges(key store.Key) {
 	if j.size.Load() > 0 {
 		k := j.lock(key)

@@ -89,7 +89,7 @@ func (r *Remote) Load(from io.Reader, zone string, algorithm algorithms.Algorith
 		limits[i] = store.Limits{Zone: zone, Algorithm: algorithm, Calendar: periods, MaxEntries: l.MaxEntries, NoBans: l.NoBans}.WithRates(rates)
 	}
 	for _, c := range saved.Changes {
-		if c.Key == nil || c.Time == 0 || c.Limits < 0 || c.Limits >= len(limits) || !c.isWhole() {
+		if c.Key == nil || c.Time == 0 || c.Limits < 0 || c.Limits >= len(limits) || !c.isComplete() {
 			return nil, errDamagedJournal
 		}
 	}
@@ -105,8 +105,8 @@ func (r *Remote) Load(from io.Reader, zone string, algorithm algorithms.Algorith
 	}, nil
 }
 
-// isWhole reports whether a saved change has all that its kind needs.
-func (c *change) isWhole() bool {
+// isComplete reports whether a saved change has all that its kind needs.
+func (c *change) isComplete() bool {
 	switch c.Kind {
 	case store.Settle:
 		getsReceipt := c.Doubt != nil && c.Doubt.Kind == store.Take

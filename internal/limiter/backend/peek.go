@@ -50,8 +50,8 @@ func (r *Remote) Overflow(key store.Key, limits *store.Limits, cost int64) (d de
 	return d, repeated
 }
 
-// RememberOverflow keeps such a reason for so many milliseconds. The shortest wait is
-// kept, since a longer one has counted requests that found no place either.
+// RememberOverflow has Overflow repeat d for lasting milliseconds. The shortest wait is
+// kept, since a longer wait has counted requests that found no place either.
 func (r *Remote) RememberOverflow(key store.Key, cost int64, d decision.Decision, lasting int64) {
 	r.Cache.update(key, r.Cache.stamp(key), r.Fallback, func(e *entry, now int64) {
 		if earlier := e.overflow; earlier.ends() <= now || d.Wait() < earlier.at(now).Wait() {

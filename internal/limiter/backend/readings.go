@@ -26,10 +26,10 @@ type lastReadings struct {
 
 	// failingSince is 0 while the store answers. No reading ages meanwhile, since no node can change a key.
 	failingSince atomic.Int64
-	hasAnswered  atomic.Bool // the store, since the node started
+	hasAnswered  atomic.Bool // whether the store has answered since the node started
 }
 
-// reading has its times on the node's clock.
+// reading is one key's usage of its long windows. Its times are on the node's clock.
 type reading struct {
 	time    int64
 	windows []windowReading
@@ -66,7 +66,7 @@ func (l *lastReadings) isStale(r *reading) bool {
 	return now-r.time > readingLife
 }
 
-// learn keeps a result's usage. Unless it may add the key, it only replaces an earlier reading.
+// learn keeps a result's usage. Unless add is set, it only replaces an earlier reading.
 func (l *lastReadings) learn(from *Remote, op *store.Op, result *store.Result, add bool) {
 	// Pending logins would lock out a client that has never failed one.
 	mayBePending := from.RefundsMost && result.Pending == nil

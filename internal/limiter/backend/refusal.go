@@ -11,7 +11,7 @@ import (
 // freshFor bounds, in milliseconds, how long a node can miss a reset or a refund that was made on another.
 const freshFor = 1000
 
-// refusal is one answer of the store. Its methods take nil for none.
+// refusal is one answer of the store. A nil refusal means that there is none.
 type refusal struct {
 	decision decision.Decision
 	asker    *Remote

@@ -152,8 +152,9 @@ func (r *Remote) repeat(c *Call) (d decision.Decision, repeated bool) {
 	return d, repeated
 }
 
-// remember counts from two times, since the store decided somewhere between them. Counting from
-// the question refuses no rightful retry, and counting from the answer promises none too soon.
+// remember caches a refusal. The store decided at some time between the question and the answer.
+// So the refusal expires counting from the question, which turns away no rightful retry, and
+// its wait counts from the answer, which invites no retry too soon.
 func (r *Remote) remember(c *Call, d decision.Decision) {
 	r.Cache.update(c.Op.Key, c.asked, r.Fallback, func(e *entry, now int64) {
 		refused := &refusal{decision: d, asker: r, cost: c.Op.Cost, learned: now}
@@ -164,7 +165,7 @@ func (r *Remote) remember(c *Call, d decision.Decision) {
 		if current && !d.Banned() {
 			e.banEnds = 0
 		}
-		// Only the fallback has a use for more, and it knows itself what can never fit.
+		// Only the fallback uses a refusal that is no longer fresh, and it can tell for itself what never fits.
 		if r.OnError != OnErrorDeny && d.Wait() != algorithms.Never {
 			refused.holdsUntil = c.asked.time + d.Wait()
 		}

@@ -17,11 +17,11 @@ type State struct {
 
 	lastReadings *lastReadings
 	claims       *keymap.Map[*claims]
-	node         string // names this one among claims
+	node         string // this node's name in claims
 	clock        func() int64
 }
 
-// NewState returns an empty one, whose bytes count in budget. Its owner calls Sweep.
+// NewState returns an empty State, whose bytes count in budget. Its owner calls Sweep.
 func NewState(budget *keymap.Budget, clock func() int64) State {
 	s := State{Cache: newCache(budget, clock), Journal: &Journal{clock: clock}, lastReadings: &lastReadings{clock: clock}, clock: clock}
 	s.Journal.changes.Budget, s.lastReadings.keys.Budget = budget.Part(), budget.Part()

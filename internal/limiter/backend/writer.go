@@ -17,11 +17,11 @@ import (
 // This file is how the journal's changes reach the store.
 
 const (
-	// writers calls are under way at most. They go ahead of the zone's decisions, and fit into one batch.
+	// At most this many writes are under way. They go ahead of the zone's decisions, and fit into one batch.
 	writers = 128
 
-	// A round has every key with a correction, and so many with only usage. So no refund waits long.
-	usageARound = 2048
+	// A round has every key with a correction, and at most this many with only usage, so that no refund waits long.
+	usagePerRound = 2048
 
 	// A change is dropped once the store has answered it with so many errors, as for a corrupt key.
 	maxFailures = 16
@@ -56,7 +56,7 @@ func (j *Journal) detach(r *Remote) {
 	}
 }
 
-// wake starts the journal's goroutine, unless it runs.
+// wake starts the journal's goroutine, unless it is running already.
 func (j *Journal) wake() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -97,7 +97,7 @@ func (j *Journal) isAttached() bool {
 	return len(j.remotes) > 0
 }
 
-// writeRound tries some keys for as long as it may go on. It reports whether another round is worth trying at once.
+// writeRound writes some keys' changes while goOn is true. It reports whether another round is worth trying at once.
 func (r *Remote) writeRound(goOn func() bool) (more bool) {
 	// A hot key can have thousands of corrections, which go side by side.
 	var corrections, others, usage []func() bool
@@ -112,12 +112,12 @@ func (r *Remote) writeRound(goOn func() bool) (more bool) {
 		}
 		if slices.ContainsFunc(l.list, func(c *change) bool { return !c.isUsage() }) {
 			others = append(others, func() bool { return r.writeKey(key) })
-		} else if len(usage) < usageARound {
+		} else if len(usage) < usagePerRound {
 			usage = append(usage, func() bool { return r.writeKey(key) })
 		}
 	})
 	inParallel(corrections, goOn)
-	return inParallel(append(others, usage...), goOn) > usageARound/2
+	return inParallel(append(others, usage...), goOn) > usagePerRound/2
 }
 
 // inParallel returns how many of the writes have succeeded.

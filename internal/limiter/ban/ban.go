@@ -17,8 +17,8 @@ import (
 type Durations []int64
 
 // Start bans the key of a call that d refuses, in the backend that refused it, and returns
-// d with the ban. That lasts for its duration, or for the wait that the key's settled usage
-// gives if that is longer. If the store fails, d stands as it is, and the ban begins once it is back.
+// d with the ban. The ban lasts for its duration, or until the key's settled usage leaves room,
+// whichever is longer. If the store fails, d stands as it is, and the ban begins once it is back.
 //
 // The address may be the zero Prefix.
 func (ds Durations) Start(refused *backend.Call, d decision.Decision, address netip.Prefix) decision.Decision {
@@ -51,8 +51,8 @@ func (ds Durations) Start(refused *backend.Call, d decision.Decision, address ne
 // settledRoomAt returns when settled usage leaves the sliding windows room for a refused
 // call, or 0 if that is unknown. A calendar window's wait could outlast an upgrade by weeks.
 //
-// With charges pending, it asks about limits that are raised by as much. That takes them
-// for the newest charges, and where they are not the wait comes out short.
+// With charges pending, it asks about limits raised by the pending amounts. This assumes that
+// the pending charges are the newest. If they are not, the wait comes out short.
 func settledRoomAt(refused *backend.Call) (at int64) {
 	pending, settled := refused.Pending(), refused
 	if pending != (inflight.Pending{}) {

@@ -121,7 +121,7 @@ func (d Decision) Rates() int {
 	return d.Limits.Rates()
 }
 
-// Status returns that of rate i. In a refusal, the rates that refuse are those with a Wait.
+// Status returns the status of rate i. In a refusal, the rates that refuse are those with a Wait.
 func (d Decision) Status(i int) algorithms.Status {
 	if i == 0 {
 		return d.first
@@ -135,7 +135,7 @@ type Standing struct {
 	OfSlots bool
 }
 
-// Standing returns that of rate i.
+// Standing returns the standing of rate i.
 func (d Decision) Standing(i int) Standing {
 	return Standing{d.Status(i), d.Limits != nil && i == len(d.Limits.Windows)}
 }
@@ -144,7 +144,7 @@ func (d Decision) Standing(i int) Standing {
 // wait, ban aside. Otherwise it is the window with the least remaining, or slots that stand alone.
 func (d Decision) Cause() algorithms.Window { return d.Limits.Rate(int(d.cause)) }
 
-// Tightest returns the standing of that rate.
+// Tightest returns the standing of the rate that Cause returns.
 func (d Decision) Tightest() Standing { return d.Standing(int(d.cause)) }
 
 // Wait returns the milliseconds until a refused request would pass, or algorithms.Never.
@@ -274,7 +274,7 @@ func OfBan(limits *store.Limits, left int64) Decision {
 	return New(Refused, limits, func(int) algorithms.Status { return algorithms.Status{} }).WithBan(left, 0)
 }
 
-// StatusOf returns that of rate i in a store's result.
+// StatusOf returns the status of rate i in a store's result.
 func StatusOf(op *store.Op, result *store.Result, i int) algorithms.Status {
 	if i < len(op.Limits.Windows) {
 		return result.Status(op, i)

@@ -20,7 +20,7 @@ const (
 	// Heartbeats fall due together, so that a key's records are rewritten once for many.
 	heartbeatStep = Heartbeat / 10
 
-	// localLife is for good, in milliseconds, since memory dies with its node.
+	// localLife, in milliseconds, never runs out, since records in memory end with their node.
 	localLife = 100 * algorithms.MaxSize
 )
 

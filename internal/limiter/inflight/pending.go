@@ -6,8 +6,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// Pending is how much of each window's usage may yet be given back. Where that is
-// in doubt it is too much, which can put a ban off but never brings one.
+// Pending is how much of each window's usage may yet be given back. When in doubt
+// it is an overestimate, which can delay a ban but never cause one.
 type Pending [store.MaxWindows]int64
 
 // PendingIn returns what a result's records say, less the request's own earlier charge,

@@ -20,7 +20,7 @@ type Store interface {
 	// What fails is done later, once, and then removes any record that it names.
 	Correct(op *store.Op, result *store.Result) error
 
-	// Source is FromStore for one that outlives this node, whose records need a heartbeat.
+	// Source is FromStore for a store that outlives this node, whose records need a heartbeat.
 	Source() decision.Source
 }
 

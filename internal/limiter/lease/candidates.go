@@ -39,7 +39,8 @@ func (p *Pool) countCandidate(take *store.Op, now int64) (estimate rateEstimate,
 	return estimate, estimate.requests >= busyRequests
 }
 
-// sweepSoon has its own timer, since a flood of keys must not keep busy ones out for long.
+// sweepSoon schedules a sweep of the candidates. It has its own timer, since a flood of keys
+// must not keep busy keys out for long.
 func (p *Pool) sweepSoon() {
 	if p.sweepDue.Load() || p.sweepDue.Swap(true) {
 		return

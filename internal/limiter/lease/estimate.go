@@ -3,13 +3,13 @@ package lease
 import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 
 const (
-	// leastRequests is the fewest that a lease is taken for.
-	leastRequests = 2
+	// minRequests is the fewest requests that a lease is taken for.
+	minRequests = 2
 
 	// A lease is this many times what the key's rate would spend, so that few run out.
 	headroom = 2
 
-	// A rate is measured over at least one part in so many of a life, or a few
+	// A rate is measured over at least one part in shortestSample of a life, or a few
 	// requests that come together would look like a flood.
 	shortestSample = 4
 )
@@ -35,10 +35,10 @@ func (e *rateEstimate) takeBack(cost int64) {
 // wants returns the least and the most that a lease of the given life should hold.
 // Both are 0 for a key that has gone quiet.
 func (e *rateEstimate) wants(life, now int64) (least, most int64) {
-	if e.requests < leastRequests || now-e.last > life/2 {
+	if e.requests < minRequests || now-e.last > life/2 {
 		return 0, 0
 	}
-	least = leastRequests * e.cost / e.requests
+	least = minRequests * e.cost / e.requests
 	most = headroom * e.cost * life / max(now-e.since, life/shortestSample, 1)
 	return least, min(max(least, most), algorithms.MaxLimit)
 }

@@ -10,17 +10,17 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 )
 
-// A lease lives for one part in livesAWindow of the shortest window, and for longestLife
-// milliseconds at most. That is how late its quota can return.
+// A lease lives for one part in livesPerWindow of the shortest window, and for longestLife
+// milliseconds at most. Its life bounds how late unspent quota returns.
 const (
-	livesAWindow = 50
-	longestLife  = 1000
+	livesPerWindow = 50
+	longestLife    = 1000
 )
 
 func lifeOf(limits *store.Limits) int64 {
 	life := int64(longestLife)
 	for _, w := range limits.Windows {
-		life = min(life, w.Size/livesAWindow)
+		life = min(life, w.Size/livesPerWindow)
 	}
 	return life
 }
@@ -35,8 +35,8 @@ type lease struct {
 	limits   *store.Limits
 	estimate rateEstimate
 
-	// held is what is left of block. It can be spent until ends, but for the part
-	// that is aside, which a call under way may give back.
+	// held is what is left of block. It can be spent until ends, except for
+	// aside, the part that a call under way may give back.
 	block       *Block
 	held, aside int64
 	ends        int64
@@ -109,7 +109,7 @@ func (l *lease) chargedBeside(amount int64, sent sending) {
 	}
 }
 
-// leaveOutOf takes what the lease holds out of a take's result, if that is sure to include it.
+// leaveOutOf subtracts the lease's unspent quota from a take's usage, if the usage is sure to include it.
 func (l *lease) leaveOutOf(take *backend.Call, sent sending) {
 	if l.call != nil || sent.renewals < l.answered || take.Result.Generation != l.answer.Generation {
 		return
@@ -133,7 +133,7 @@ func (l *lease) decision(now int64) decision.Decision {
 	return d
 }
 
-// status reads window i of the store's last answer, with so much more usage.
+// status reads window i of the store's last answer, with more added to its usage.
 func (l *lease) status(i int, more, now int64) algorithms.Status {
 	reading := l.answer.Readings[i].Reading
 	reading.Current = max(0, reading.Current+more)

@@ -167,7 +167,7 @@ func (p *Pool) makeRoom(take *store.Op) bool {
 	return l.covers(take, p.clock()) || l.held > 0 && l.surrender() == nil
 }
 
-// GiveBack returns the key's lease to the store, if it has one, and waits for that.
+// GiveBack returns the key's lease to the store, if it has one, and waits for the answer.
 func (p *Pool) GiveBack(key store.Key) {
 	shard := p.leases.Lock(key)
 	defer shard.Unlock()

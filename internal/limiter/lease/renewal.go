@@ -13,17 +13,17 @@ import (
 
 const (
 	// No lease is taken that would live for fewer round trips.
-	leastRoundTrips = 2
+	minRoundTrips = 2
 
 	// The next lease is fetched when a quarter is left. That lasts for half a life, which
 	// is at least a round trip.
 	reserveShare = 4
 
-	// A key is near its limit when less remains than the rate allows in so many lives.
+	// A key is near its limit when less remains than the rate allows in this many lease lives.
 	nearLives = 4
 
-	// Leases fall due together, so many times in a life, which lets them share batches.
-	stepsALife = 20
+	// Due times are rounded down to this many steps in a life, so that renewals share batches.
+	stepsPerLife = 20
 
 	// Timed renewals wait while this many calls are under way. Thousands can fall due at
 	// once, as when a bucket turns, and one that timed out would end its lease.
@@ -32,7 +32,7 @@ const (
 
 // call is a lease's operation on the store, which runs in the background.
 type call struct {
-	brings int64 // the most that it can; negative if it gives back
+	brings int64 // the most quota that the call can bring; negative if it gives back
 	done   chan struct{}
 	err    error // set before done is closed
 }
@@ -73,7 +73,7 @@ func (l *lease) awaitCall() error {
 func (l *lease) nextLease(need, now int64) (op store.Op, worthwhile bool) {
 	life := lifeOf(l.limits)
 	least, most := l.estimate.wants(life, now)
-	if most == 0 || l.ending || l.limits.LeaseLife(life, l.storeClock(now)+l.took) < leastRoundTrips*l.took {
+	if most == 0 || l.ending || l.limits.LeaseLife(life, l.storeClock(now)+l.took) < minRoundTrips*l.took {
 		return op, false
 	}
 	// What is spent during the call must fit into the smallest lease that may come.
@@ -144,8 +144,8 @@ func (l *lease) schedule(asked, fullLife int64) {
 		l.due = l.learned + life // no renewal can outlast it until the bucket has surely turned
 		return
 	}
-	step := max(1, life/stepsALife)
-	l.due = l.ends - min(leastRoundTrips*l.took+step/2, life/2)
+	step := max(1, life/stepsPerLife)
+	l.due = l.ends - min(minRoundTrips*l.took+step/2, life/2)
 	l.due -= l.due % step
 }
 
@@ -167,7 +167,7 @@ func (l *lease) wake() {
 	case now < l.due:
 		l.wakeAfter(l.due - now)
 	case l.pool.calls.Load() >= maxCalls:
-		l.wakeAfter(1 + rand.Int64N(longestLife/stepsALife))
+		l.wakeAfter(1 + rand.Int64N(longestLife/stepsPerLife))
 	default:
 		l.renewOrGiveBack(now)
 	}

@@ -23,7 +23,7 @@ func Lowered(limits *store.Limits, total int64) *store.Limits {
 	return &lowered
 }
 
-// ETA decides a request by that peek's result. Its wait is how soon each window can have
+// ETA decides a request by the result of a peek under Lowered limits. Its wait is how soon each window can have
 // admitted the total, in small parts. Other nodes and other windows can only make that later.
 func ETA(limits *store.Limits, total int64, peek *store.Op, result *store.Result) decision.Decision {
 	d := decision.New(decision.Allowed, limits, func(i int) algorithms.Status {

@@ -13,7 +13,7 @@ import (
 // This file is a queue's second order: the next to go is the oldest waiter of the flow that has
 // had least service. A waiter is chosen only when there may be room, and is put back if there is none.
 
-// Classes is how many there may be.
+// Classes is how many classes of flows there may be.
 const Classes = 5
 
 // Flow is whom a request counts for in the fair order.
@@ -26,7 +26,7 @@ type Flow struct {
 	// MostAhead, unless it is 0, is how many of its class the request will wait behind.
 	MostAhead int
 
-	// Guess is its service. If that is 0, its service is the milliseconds for which it runs.
+	// Guess is the request's expected service. If Guess is 0, its service is the milliseconds for which it runs.
 	Guess int64
 }
 
@@ -38,7 +38,7 @@ const firstGuess, longestGuess = 100, 1000
 type fairOrder struct {
 	classes  *flowSet
 	arrivals uint64
-	usual    float64 // service of a request, of late
+	usual    float64 // a moving average of one request's service
 	running  int     // have been admitted, and are yet to be Served
 
 	// asking have been chosen, and are with the store. changed is whether room may have been made meanwhile.
@@ -52,7 +52,7 @@ type fairOrder struct {
 	timer         *time.Timer
 }
 
-// fairPlace is a waiter's place in that order.
+// fairPlace is a waiter's place in the fair order.
 type fairPlace struct {
 	Flow
 	order   *fairOrder
@@ -105,7 +105,7 @@ func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Fl
 	return w
 }
 
-// next returns nil if every waiter is asking.
+// next returns the waiter to choose, or nil if every waiter is asking.
 func (o *fairOrder) next() *Waiter {
 	if o.classes.backlogged.Len() == 0 {
 		return nil
@@ -113,7 +113,7 @@ func (o *fairOrder) next() *Waiter {
 	return o.classes.backlogged.first().members.backlogged.first().waiters.Front().Value.(*Waiter)
 }
 
-// newestOfLongest may be asked if there is a next.
+// newestOfLongest returns the newest waiter of the longest flow in the longest class. Call it only if next is not nil.
 func (o *fairOrder) newestOfLongest() *Waiter {
 	return o.classes.longest.first().members.longest.first().waiters.Back().Value.(*Waiter)
 }

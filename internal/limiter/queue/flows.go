@@ -9,8 +9,8 @@ import (
 
 // This file is fair queueing among flows, on a virtual clock. It has no locks and reads no time.
 
-// mostIdle bounds the flows of one set that are kept only for the service that they have had.
-const mostIdle = 10_000
+// maxIdleFlows bounds the flows of one set that are kept only for the service that they have had.
+const maxIdleFlows = 10_000
 
 // flow is the waiters with one value, or a class of such flows.
 type flow struct {
@@ -35,7 +35,7 @@ type flowSet struct {
 	byID map[store.Key]*flow
 
 	// clock is the service that each flow is due for its weight. It moves with all service that
-	// is given. One that followed the last flow served would stand still while new flows keep coming.
+	// is given. A clock that followed the last flow served would stand still while new flows keep coming.
 	clock, weight float64
 
 	// A flow with waiters is in backlogged and in longest. One with no request at all is in idle.
@@ -91,13 +91,13 @@ func (f *flow) count(waiting, underWay int) {
 		if f.isIdle() {
 			heap.Push(&s.idle, f)
 		}
-		s.forgive()
+		s.pruneIdle()
 	}
 }
 
-// forgive drops the idle flows that the others have caught up with.
-func (s *flowSet) forgive() {
-	for s.idle.Len() > mostIdle || s.idle.Len() > 0 && s.idle.first().served <= s.clock {
+// pruneIdle drops the idle flows that the others have caught up with.
+func (s *flowSet) pruneIdle() {
+	for s.idle.Len() > maxIdleFlows || s.idle.Len() > 0 && s.idle.first().served <= s.clock {
 		f := s.idle.first()
 		s.idle.remove(f)
 		s.weight -= f.weight

@@ -4,17 +4,17 @@ import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 
 // This file is who gives way when a zone has all the waiters that it may.
 
-// longestOf so many keys gives way, so that a flood costs little to turn away.
-const longestOf = 64
+// The longest queue in a sample of this many keys gives way, so that a flood costs little to turn away.
+const evictionSample = 64
 
-// makeRoom reports whether the zone has a place for one more of a key's requests. If it
-// has none, a key with a longer queue than that would make gives up its newest waiter.
+// makeRoom reports whether the zone has a place for one more of a key's requests. If the zone
+// is full, a queue longer than the key's would become gives up its newest waiter.
 func (qs *Queues) makeRoom(key store.Key, most Limits) bool {
 	if qs.waiting.Load() < most.OfZone {
 		return true
 	}
 	longest, length := key, qs.WaitingFor(key)+1
-	qs.byKey.Sample(longestOf, func(other store.Key, q *queue) {
+	qs.byKey.Sample(evictionSample, func(other store.Key, q *queue) {
 		if q.waiting.Requests > length {
 			longest, length = other, q.waiting.Requests
 		}

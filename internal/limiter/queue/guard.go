@@ -31,7 +31,7 @@ func (g Guard) For(w algorithms.Window) Guard {
 }
 
 // delay returns how long a waiter that has been woken holds back. The requests that passed
-// before the queue formed kept no interval, so its first wake-up makes up for that.
+// before the queue formed kept no interval, so the queue's first wake-up adds it.
 func (g Guard) delay(woken wakeUp) time.Duration {
 	delay := g.Spread
 	if woken.behind < g.limit {

@@ -12,7 +12,7 @@ const (
 	// LongestWait bounds MaxWait.
 	LongestWait = 5 * 60 * 1000
 
-	// MostOfAKey is how many of its requests may wait under a MaxWait.
+	// MostOfAKey is how many of one key's requests may wait under a MaxWait.
 	MostOfAKey = 1000
 
 	// pendingWait stands in for a MaxWait of 0.
@@ -25,9 +25,9 @@ const (
 	// Nobody says when a charge settles or a slot is freed on another node, so the first
 	// waiter polls a shared store. Its pauses double from the first to the last. They are
 	// longer where many keys have a queue, which holds a zone to 1,000 such calls a second.
-	firstPause = 10 * time.Millisecond
-	lastPause  = 160 * time.Millisecond
-	pauseAKey  = time.Millisecond
+	firstPause  = 10 * time.Millisecond
+	lastPause   = 160 * time.Millisecond
+	pausePerKey = time.Millisecond
 )
 
 // Limits are how many requests may wait.
@@ -81,7 +81,7 @@ func (w *Wait) Sleep(ctx context.Context, d decision.Decision, slotsAreLocal boo
 	case slotsAreLocal:
 		again = millis(LongestWait)
 	case d.Outcome == decision.Busy && w.Polls:
-		again = max(min(again, w.pause), time.Duration(w.waiter.queues.Keys())*pauseAKey)
+		again = max(min(again, w.pause), time.Duration(w.waiter.queues.Keys())*pausePerKey)
 	}
 	w.pause = min(2*w.pause, lastPause)
 

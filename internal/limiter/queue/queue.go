@@ -14,8 +14,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/keymap"
 )
 
-// Queues keeps each key's requests in the order of their arrival, or in the fair order. In the
-// first, a request joins before the store decides it, and stays if it has to wait. It outlives a config.
+// Queues keeps each key's requests in the order of their arrival, or in the fair order. In the order
+// of arrival, a request joins before the store decides it, and stays if it has to wait. Queues outlives a config.
 type Queues struct {
 	byKey         keymap.Map[*queue]
 	keys, waiting atomic.Int64
@@ -74,7 +74,7 @@ type Waiter struct {
 // wakeUp tells a waiter to ask the store.
 type wakeUp struct {
 	// behind is the cost of the waiters that were woken ahead of this one. For the queue's
-	// first wake-up, it is that of all the others.
+	// first wake-up, it is the cost of all the other waiters.
 	behind int64
 	first  bool
 
@@ -95,7 +95,7 @@ func (qs *Queues) Join(key store.Key, cost int64, limits *store.Limits) (w *Wait
 	return w, w.queue.waiting.Requests > 0
 }
 
-// lockedWaiter returns one that is in neither order yet. The caller must unlock its shard.
+// lockedWaiter returns a waiter that is in neither order yet. The caller must unlock its shard.
 func (qs *Queues) lockedWaiter(key store.Key, cost int64, limits *store.Limits) *Waiter {
 	w := &Waiter{queues: qs, key: key, cost: cost, limits: limits, wakeUps: make(chan wakeUp, 1)}
 	w.shard = qs.byKey.Lock(key)
@@ -108,8 +108,8 @@ func (qs *Queues) lockedWaiter(key store.Key, cost int64, limits *store.Limits) 
 }
 
 // Reserve has later requests leave room for this one, and returns the room that others have
-// reserved before it. One that is still arriving counts for no more than this one costs,
-// since a dearer request may be about to be refused where this one would not.
+// reserved before it. A request that is still arriving counts for no more than w's cost,
+// since a dearer request may be about to be refused where w would not.
 func (w *Waiter) Reserve() (ahead Load) {
 	w.shard.Lock()
 	defer w.shard.Unlock()
@@ -119,7 +119,8 @@ func (w *Waiter) Reserve() (ahead Load) {
 	return Load{waiting.Requests + arriving.Requests, waiting.Cost + min(arriving.Cost, arriving.Requests*w.cost)}
 }
 
-// Stay lets a request that has reserved wait, unless its key has the most waiters already, or its zone has and no key has more.
+// Stay makes a waiter of a request that has called Reserve. It reports false if the key's queue
+// is full, or if the zone is full and no key with more waiters gives up a place.
 func (w *Waiter) Stay(most Limits) bool {
 	if w.queues.WaitingFor(w.key) >= most.OfKey || !w.queues.makeRoom(w.key, most) {
 		return false
@@ -148,8 +149,8 @@ func (w *Waiter) SetLimits(limits *store.Limits) {
 
 func (w *Waiter) waits() bool { return w.countedIn == &w.queue.waiting }
 
-// await returns when it is time to ask the store again, or to give up. The next waiter asks
-// at again. In the order of arrival, any waiter asks a last time at its deadline.
+// await returns when it is time to ask the store again, or to give up. The first waiter asks
+// at the time again. In the order of arrival, any waiter asks a last time at its deadline.
 func (w *Waiter) await(ctx context.Context, again, deadline time.Time) (woken wakeUp) {
 	w.shard.Lock()
 	if w.fair != nil && w.hasAsked {
