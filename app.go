@@ -25,14 +25,14 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
-// app is one config's zones. It takes no config of its own: the first handler
-// loads it, and it gives them a common registry and a Start.
+// app holds one config's zones. It takes no config of its own: the first handler loads it, and it
+// gives the handlers a common registry and a Start.
 type app struct {
 	out               telemetry.Output
 	zones             map[string]*httplimit.Group
 	definitions       map[string]*definition
 	links             map[linkID]*shared.Store
-	longWindows       map[*shared.Store]bool // whether any of the store's zones has one
+	longWindows       map[*shared.Store]bool // whether any of the store's zones has a long window
 	files             map[string]*zoneFiles  // by zone
 	secret            *visitor.Secret        // nil unless a zone has fair visitors
 	survey            routeinfo.Survey
@@ -53,7 +53,7 @@ func (*app) CaddyModule() caddy.ModuleInfo {
 	}}
 }
 
-// runningApp returns that of the config that is serving, or an empty one.
+// runningApp returns the app of the config that is serving, or an empty app.
 func runningApp() *app {
 	if running, err := caddy.ActiveContext().AppIfConfigured(moduleName); err == nil {
 		return running.(*app)
@@ -69,7 +69,7 @@ func (a *app) Zone(name string) *zone.Zone {
 	return nil
 }
 
-// Names returns those of all the zones, in order.
+// Names returns the names of all the zones, in order.
 func (a *app) Names() []string { return slices.Sorted(maps.Keys(a.zones)) }
 
 // join returns the zone with the given name, which the first handler defines.
@@ -224,8 +224,9 @@ func (a *app) warnOfTraps() {
 	}
 }
 
-// Handle hears Caddy's events. Until all apps have started, one of them can still reject
-// the config. A stop waits for running requests, and a service manager may kill it first.
+// Handle receives Caddy's started and stopping events. Saving begins at started, because until then
+// another app can still reject the config. On exit it saves early, because Caddy waits for running
+// requests and a service manager may kill the process first.
 func (a *app) Handle(_ context.Context, e caddy.Event) error {
 	for name, z := range a.zones {
 		switch files := a.files[name]; {
@@ -246,7 +247,7 @@ func (a *app) Handle(_ context.Context, e caddy.Event) error {
 // Stop leaves all to Cleanup, which also runs for a config that never started.
 func (*app) Stop() error { return nil }
 
-// Cleanup lets go of what outlives this config if the next one uses it too.
+// Cleanup releases this config's resources. A resource that the next config also uses lives on.
 func (a *app) Cleanup() error {
 	// This is the only call that caddy validate makes once the routes are whole.
 	if !a.started && !a.rejected && a.releases != nil && a.survey.IsComplete() {
@@ -295,7 +296,8 @@ func (v lastingValue[T]) Destruct() error {
 	return nil
 }
 
-// keep returns the value that other configs have under id, or creates it. destroy may be nil.
+// keep returns the value that other configs have under id, or creates it. destroy, which may be nil,
+// runs once no config uses the value.
 func keep[ID comparable, T any](a *app, id ID, create func() T, destroy func(T)) T {
 	kept, _, _ := lasting.LoadOrNew(id, func() (caddy.Destructor, error) { return lastingValue[T]{create(), destroy}, nil })
 	a.releases = append(a.releases, func() { _, _ = lasting.Delete(id) })

@@ -138,7 +138,7 @@ func (h *Handler) grammar(p *setting.Parser) setting.Grammar {
 	return grammar
 }
 
-// storeGrammar has the options that the global option has too.
+// storeGrammar has the options that the directive shares with the global option.
 func (h *Handler) storeGrammar(p *setting.Parser) setting.Grammar {
 	return setting.Grammar{
 		"memory":   readMemory(p, &h.Memory),

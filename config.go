@@ -28,7 +28,7 @@ const moduleName = "sliding_ratelimit"
 // `{http.sliding_ratelimit.decision}` | `allowed`, `refused` or `would_refuse`
 // `{http.sliding_ratelimit.limit}` | The limit of its tightest window
 // `{http.sliding_ratelimit.remaining}` | What is left of that limit
-// `{http.sliding_ratelimit.reset}` | Seconds until that next rises
+// `{http.sliding_ratelimit.reset}` | Seconds until the remaining quota next rises
 // `{http.sliding_ratelimit.retry_after}` | Seconds until a refused request would pass
 type Handler struct {
 	// The name that identifies the counts across reloads and nodes: 1 to 64
@@ -69,21 +69,22 @@ type Handler struct {
 	// that much late. Default: 10000.
 	MaxEntries *int64 `json:"max_entries,omitempty"`
 
-	// What is counted apart: one or more placeholders, or `global` for one count
-	// for everyone. `{body.name}` is a field of the request's JSON or form, here and
-	// in `plan` and `cost`. Default: `{client_ip}`.
+	// What requests are counted by: one or more placeholders, or `global` for one count for everyone.
+	// `{body.name}` is a field of the request's JSON or form, here and in `plan` and `cost`. Default:
+	// `{client_ip}`, or `global` with `fair`.
 	Key string `json:"key,omitempty"`
 
-	// Makes one key of values that differ only in letter case, Unicode form or the
-	// white space around them. It is for backends that do the same.
+	// Treats values as the same key if they differ only in letter case, Unicode form or the white space
+	// around them. It is for backends that do the same.
 	IgnoreCase bool `json:"ignore_case,omitempty"`
 
 	// Does what `ignore_case` does, and also drops accents and invisible characters, as
 	// the usual collations of MySQL and MariaDB do.
 	IgnoreAccents bool `json:"ignore_accents,omitempty"`
 
-	// The most bytes of a body that are read for a field, from 1 KiB to 64 MiB. A larger
-	// body gets 413. Under `max_wait` so much is read ahead, to notice a client that leaves. Default: 1 MiB.
+	// The most bytes of a body that are read for a field, from 1 KiB to 64 MiB. A larger body gets 413.
+	// With `max_wait`, up to this much of a waiting request's body is read ahead, to notice a client that
+	// leaves. Default: 1 MiB.
 	MaxBody *int64 `json:"max_body,omitempty"`
 
 	// What to do when a value of the key is empty or unknown: count by client
@@ -149,8 +150,8 @@ type Handler struct {
 	// Charges that may yet be given back start none.
 	Ban Duration `json:"ban,omitempty"`
 
-	// The next bans of a key that is banned again within a week of its last ban's end,
-	// from the shortest; 7 at most. The last one repeats.
+	// The durations of a key's second and later bans, from the shortest; 7 at most. They apply when the
+	// key is banned again within a week of its last ban's end. The last duration repeats.
 	RepeatBans []Duration `json:"repeat_bans,omitempty"`
 
 	// How long a request that does not fit may wait for room, up to 5m. A key's requests
@@ -158,9 +159,9 @@ type Handler struct {
 	// in time is refused at once. Default: none waits, or 5s with `fair`.
 	MaxWait Duration `json:"max_wait,omitempty"`
 
-	// Has waiters go in a fair order, in which whoever has had least goes first. It is a template
-	// like `key`, whose values share the capacity, or `visitors`, which tells browsers apart by a
-	// cookie and prefers those that have had it longest. `key` then defaults to `global`, and `max_wait` to 5s.
+	// Admits waiting requests in a fair order: whoever has had least goes first. The value is either a
+	// template like `key`, whose values share the capacity, or `visitors`, which tells browsers apart by a
+	// cookie and prefers the oldest cookies. `key` then defaults to `global`, and `max_wait` to 5s.
 	Fair string `json:"fair,omitempty"`
 
 	// With a `fair` template, how large a value's share is: from 1 to 1000, or a placeholder. Default: 1.
@@ -177,10 +178,10 @@ type Handler struct {
 	// or `off` for a zone that counts by status and whose key reads the body.
 	Headers []string `json:"headers,omitempty"`
 
-	// How to refuse: with a `json` body, an RFC 9457 `problem`, an `html` page, the error of
-	// `openai`'s API, or an `error` for the error routes. Default: `auto`, which is `error`
-	// if those handle the status. Otherwise it is their own error for a gRPC or Connect call, `html`
-	// for a browser that loads a page, and else `json`.
+	// How to refuse: with a `json` body, an RFC 9457 `problem`, an `html` page, the error of `openai`'s
+	// API, or an `error` for the error routes. Default: `auto`, which is `error` if the error routes
+	// handle the status. Otherwise a gRPC or Connect call gets its protocol's own error, a browser that
+	// loads a page gets `html`, and any other request gets `json`.
 	Response string `json:"response,omitempty"`
 
 	// The status of a refusal, from 400 to 599. Default: 429.

@@ -74,7 +74,7 @@ func (d *definition) terms() []term {
 	}
 }
 
-// asJSON is for config, which came from JSON and so can go back to it.
+// asJSON encodes a config value. That cannot fail, since the value came from JSON.
 func asJSON(value any) string {
 	data, _ := json.Marshal(value)
 	return string(data)

@@ -56,7 +56,8 @@ func (a *app) openFiles(name string, d *definition, table *memory.Table) (*zoneF
 	return f, nil
 }
 
-// load fills only what is new, since a running zone knows better than its files. overrides is nil unless it is new.
+// load reads the files only into tables that this config has created, since a running zone's tables
+// are newer than its files. overrides is nil unless it is new.
 func (f *zoneFiles) load(newCounts bool, overrides *override.Table) {
 	if newCounts {
 		f.counts.Load(f.content)
@@ -66,7 +67,7 @@ func (f *zoneFiles) load(newCounts bool, overrides *override.Table) {
 	}
 }
 
-// expectsCounts reports whether the zone's own rules give it any to save.
+// expectsCounts reports whether the zone's own rules give it any counts to save. f may be nil.
 func (f *zoneFiles) expectsCounts() bool {
 	return f != nil && (!f.content.LongOnly || f.definition.HasBans() || slices.ContainsFunc(f.definition.Sizes(), store.IsLong))
 }
@@ -84,7 +85,8 @@ func (f *zoneFiles) start(z *zone.Zone, logger *zap.Logger) {
 	}
 }
 
-// saveChange is for an operator's change, which may have reset a key too.
+// saveChange saves the overrides after an operator's change. It schedules a save of the counts too,
+// since the change may have reset a key.
 func (f *zoneFiles) saveChange() error {
 	f.counts.SaveSoon()
 	return f.overrides.SaveNow()

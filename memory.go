@@ -106,7 +106,8 @@ func (m *Memory) persistence() persistence {
 	return persistOff
 }
 
-// hasBareMemory reports whether memory stands alone, which turns the global store down.
+// hasBareMemory reports whether the directive has memory without a block, which opts out of the global
+// option's shared store.
 func hasBareMemory(p *setting.Parser) bool {
 	l := p.Line("memory")
 	return l != nil && !l.Braces

@@ -29,7 +29,8 @@ func init() {
 	httpcaddyfile.RegisterGlobalOption(moduleName, parseGlobalOption)
 	// Before authentication, so that failed logins count.
 	httpcaddyfile.RegisterDirectiveOrder(moduleName, httpcaddyfile.Before, "basic_auth")
-	// It has no order, since the zones' own place is before authentication.
+	// The usage directive has no default order: it must follow authentication and precede the zones, whose
+	// own default place is before authentication.
 	httpcaddyfile.RegisterHandlerDirective(usageName, parseUsageDirective)
 
 	caddycmd.RegisterCommand(cli.Command())

@@ -21,7 +21,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// This file is the zones that config does not name.
+// This file derives names for the zones that config does not name.
 
 func (d *definition) derivedName(matcher string) string {
 	return routeinfo.ZoneName(matcher, d.Key.String(), d.Algorithm, d.Rates)
@@ -45,8 +45,9 @@ func errUnnamed(window, advice string) error {
 		"(another name starts afresh, and leaves these counts to the next equal limiter without a zone)", window, advice)
 }
 
-// unusedName numbers the zones that derive one name in the config's order, so that they count
-// apart. It starts after the number last, and the first has no suffix.
+// unusedName returns the first free name in a family: the zones that derive the same name. They are
+// numbered in the config's order, so that they count apart. The search starts at last+1, and number 1
+// has no suffix.
 func unusedName(family string, last int, taken func(name string) bool) (name string, number int) {
 	for number = last + 1; ; number++ {
 		if name = family; number > 1 {
@@ -58,7 +59,7 @@ func unusedName(family string, last int, taken func(name string) bool) (name str
 	}
 }
 
-func warnOfNumber(name string, where ...zap.Field) {
+func warnOfNumberedName(name string, where ...zap.Field) {
 	caddy.Log().Named("http.handlers."+moduleName).With(zap.String("zone", name)).Warn(
 		"this limiter derives the same name as an earlier one, so reordering them would swap their counts; give each a zone", where...)
 }
@@ -103,7 +104,7 @@ func (n *caddyfileNames) derive(d *definition, matcher string, l *setting.Line) 
 		return "", l.Wrap(errUnnamed(window, fmt.Sprintf("add `zone %s` to its block", name)))
 	}
 	if number > 1 {
-		warnOfNumber(name, zap.String("file", l.File), zap.Int("line", l.Line))
+		warnOfNumberedName(name, zap.String("file", l.File), zap.Int("line", l.Line))
 	}
 	return name, nil
 }
@@ -124,7 +125,7 @@ func (a *app) nameFor(ctx caddy.Context, d *definition) (string, error) {
 		return "", fmt.Errorf("zone %s: %w", name, errUnnamed(window, fmt.Sprintf("add `\"zone\": %q` to the handler", name)))
 	}
 	if number > 1 {
-		warnOfNumber(name)
+		warnOfNumberedName(name)
 	}
 	return name, nil
 }
@@ -173,9 +174,10 @@ func (a *app) warnOfInheritedCounts(running *app) {
 
 // importedLimiter is one import of a directive without a zone.
 //
-// A snippet's imports must all be named in one edit, but Caddy calls no hook after the last
-// directive. So the adapter notes them after the name in the zone field, which makes that
-// no valid name, and the first such handler to be provisioned refuses the config for all.
+// One error should name all of a snippet's imports, so that one edit fixes them, but Caddy calls no
+// hook after the last directive. So the adapter appends the imports to the zone field as a note, which
+// makes the name invalid. The first such handler to be provisioned collects all the notes and rejects
+// the config.
 type importedLimiter struct {
 	Place, Import string // each a file and line
 	Snippet       string // empty for a file
@@ -193,8 +195,9 @@ type pendingImports struct {
 	needsZone bool
 }
 
-// note returns "" until an import of the directive has a long window. Arguments can
-// make it short in others, which need their names too once the directive has a zone.
+// note records an import, and returns as JSON the directive's imports that are in no note yet. It
+// returns "" until some import has a long window. Arguments can make the window short in other
+// imports, which also need names once the directive has a zone.
 func (all importedLimiters) note(l importedLimiter) string {
 	p := cmp.Or(all[l.Place], new(pendingImports))
 	all[l.Place] = p

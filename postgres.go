@@ -22,8 +22,8 @@ type Postgres struct {
 	// Deployments that share a database need one each. Default: `sliding_ratelimit`.
 	Table string `json:"table,omitempty"`
 
-	// Has each batch wait for the disk. Without it only operators' changes do, and a
-	// crash of the database can lose the counts of its last moments.
+	// Makes each batch of writes wait for the disk. Without it only operators' changes wait, and a crash
+	// of the database can lose the counts of its last moments.
 	Durable bool `json:"durable,omitempty"`
 
 	// Keeps the table out of the write-ahead log, and so out of replicas and archives.

@@ -169,7 +169,8 @@ func addRedisAddress(c *setting.Checker, o *redis.Options, written, address stri
 	}
 }
 
-// quietRedis keeps an outage to the one line that names its cause.
+// quietRedis sends go-redis's own messages to the debug log, so that an outage shows as the one line
+// that names its cause.
 var quietRedis = sync.OnceFunc(func() {
 	redis.LogTo(func(message string) { caddy.Log().Named("go-redis").Debug(message) })
 })

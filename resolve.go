@@ -30,11 +30,11 @@ import (
 )
 
 const (
-	maxPlans      = 10_000
-	maxMaxEntries = 10_000_000
-	maxRepeatBans = 7
-	leastMaxBody  = 1 << 10
-	fairWait      = 5000 // milliseconds
+	maxPlans        = 10_000
+	maxMaxEntries   = 10_000_000
+	maxRepeatBans   = 7
+	leastMaxBody    = 1 << 10
+	defaultFairWait = 5000 // milliseconds
 )
 
 var zoneName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
@@ -241,7 +241,7 @@ func (h *Handler) resolveFair(c *setting.Checker, r *zone.Rules) {
 			c.Failf("weight", "%q is not a whole number from 1 to %d, or a placeholder", h.Weight, zone.MaxWeight)
 		}
 	}
-	r.MaxWait = cmp.Or(r.MaxWait, fairWait)
+	r.MaxWait = cmp.Or(r.MaxWait, defaultFairWait)
 
 	// Strangers are told apart by their addresses, and requests without a value are one flow.
 	template, options := h.Fair, r.Key.Options

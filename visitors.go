@@ -18,7 +18,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
-// This file is where the secret of fair visitors is kept.
+// This file stores the secret behind the cookies of fair visitors.
 
 type visitorKeysID struct{}
 

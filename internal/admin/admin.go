@@ -21,15 +21,15 @@ import (
 // Root is the path of the API.
 const Root = "/sliding_ratelimit"
 
-// Its routes are under these.
+// ZonesPath and LivePath are the paths of the API's routes.
 const ZonesPath, LivePath = Root + "/zones", Root + "/live"
 
-// Zones are those of one config.
+// Zones gives access to the zones of one config.
 type Zones interface {
 	// Zone returns nil if there is none with that name.
 	Zone(name string) *zone.Zone
 
-	// Names returns them in order.
+	// Names returns the zones' names, in order.
 	Names() []string
 }
 

@@ -22,7 +22,7 @@ func banRanges(z *zone.Zone, ranges []netip.Prefix, asked RangesRequest) (BanRes
 	var targets []override.Target
 	for _, clients := range ranges {
 		if k, err := z.Key.FromAddress(clients.String()); err == nil && z.Key.IsClientAddress() {
-			targets = append(targets, targetOf(k)) // or one client could have two bans
+			targets = append(targets, targetOf(k)) // as a range, the same client could have two bans
 		} else {
 			targets = append(targets, override.RangeTarget(z.Key.RangeOf(clients)))
 		}
@@ -45,13 +45,13 @@ func banAll(z *zone.Zone, shown key.Key, asked BanRequest, apply func(int64, str
 		return BanResult{}, err
 	}
 	if err := apply(lasting, asked.Reason, targets...); err != nil {
-		return BanResult{}, notTaken(z, err)
+		return BanResult{}, changeFailed(z, err)
 	}
 	z.Reporter.OperatorBanned(z.Key.ForLog(shown), lasting, asked.Reason)
 	for _, target := range targets {
 		z.Limiter.Reconsider(target.Key)
 	}
-	return BanResult{changed(z, shown), Term{headers.Seconds(lasting), asked.Reason}}, nil
+	return BanResult{saveChange(z, shown), Term{headers.Seconds(lasting), asked.Reason}}, nil
 }
 
 func targetOf(k key.Key) override.Target { return override.Target{Key: k.Digest, Address: k.Address()} }
@@ -62,7 +62,8 @@ func asValue(z *zone.Zone, clients netip.Prefix) (_ key.Key, ok bool) {
 	return k, err == nil && clients.IsSingleIP() && !k.Address().IsValid()
 }
 
-// bansOf returns the operators' bans that name a key: its own, and that of just its address.
+// bansOf returns the targets under which an operator may have banned a key: the key itself and, if it
+// has an address, the range of exactly that address.
 func bansOf(k key.Key) []override.Target {
 	if k.Address().IsValid() {
 		return []override.Target{targetOf(k), override.RangeTarget(k.Address())}

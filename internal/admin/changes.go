@@ -21,8 +21,9 @@ func changeOf(z *zone.Zone, k key.Key) Change {
 	return Change{Zone: z.Name, Identity: identity(k), Shared: z.IsShared(), Observing: z.Observe}
 }
 
-// changed is changeOf for a change that has just been made.
-func changed(z *zone.Zone, k key.Key) Change {
+// saveChange passes a change that has just been made on to the zone, which saves it, and returns
+// changeOf, with Unsaved set if a restart would undo the change.
+func saveChange(z *zone.Zone, k key.Key) Change {
 	c := changeOf(z, k)
 	if err := z.Overridden(k.Digest); err != nil {
 		c.Unsaved = err.Error()
@@ -40,7 +41,7 @@ func reset(z *zone.Zone, k key.Key, _ InspectRequest) (ResetResult, error) {
 	if err != nil {
 		return ResetResult{}, failf(http.StatusServiceUnavailable, "the key's usage was reset, but an operator's ban may stand, as %s failed: %w", z.Store, err)
 	}
-	return ResetResult{changed(z, k), true, wasEmpty && lifted == 0}, nil
+	return ResetResult{saveChange(z, k), true, wasEmpty && lifted == 0}, nil
 }
 
 // isEmpty reports whether the store says that a key has no usage and no automatic ban.
@@ -63,22 +64,22 @@ func grant(z *zone.Zone, k key.Key, asked GrantRequest) (GrantResult, error) {
 		return GrantResult{}, err
 	}
 	if err := z.Limiter.Overrides.Grant(k.Digest, k.Address(), rates, lasting, asked.Reason); err != nil {
-		return GrantResult{}, notTaken(z, err)
+		return GrantResult{}, changeFailed(z, err)
 	}
 	z.Reporter.Granted(z.Key.ForLog(k), rates, lasting, asked.Reason)
-	return GrantResult{changed(z, k), Granted{Term{headers.Seconds(lasting), asked.Reason}, rate.FormatAll(rates), asked.Unlimited}}, nil
+	return GrantResult{saveChange(z, k), Granted{Term{headers.Seconds(lasting), asked.Reason}, rate.FormatAll(rates), asked.Unlimited}}, nil
 }
 
 func revoke(z *zone.Zone, k key.Key, _ Selector) (RevokeResult, error) {
 	revoked, err := z.Limiter.Overrides.Revoke(k.Digest)
 	if err != nil {
-		return RevokeResult{}, notTaken(z, err)
+		return RevokeResult{}, changeFailed(z, err)
 	}
 	if !revoked {
 		return RevokeResult{changeOf(z, k), false}, nil
 	}
 	z.Reporter.Revoked(z.Key.ForLog(k))
-	return RevokeResult{changed(z, k), true}, nil
+	return RevokeResult{saveChange(z, k), true}, nil
 }
 
 // check returns how many milliseconds a ban or a grant is to last.
@@ -115,7 +116,7 @@ func (g GrantRequest) rates(z *zone.Zone) (override.Rates, error) {
 	return rates, nil
 }
 
-func notTaken(z *zone.Zone, err error) error {
+func changeFailed(z *zone.Zone, err error) error {
 	_, inDoubt := errors.AsType[override.InDoubt](err)
 	switch {
 	case errors.Is(err, override.ErrFull):

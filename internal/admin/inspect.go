@@ -26,7 +26,7 @@ func inspect(z *zone.Zone, k key.Key, asked InspectRequest) (Usage, error) {
 	if err != nil {
 		return Usage{}, storeFailed(z, err)
 	}
-	_ = z.Limiter.Overrides.Refresh() // failing that, it shows what this node goes by
+	_ = z.Limiter.Overrides.Refresh() // on failure, show the overrides that this node has
 	found, err := z.Limiter.Standing(&request)
 	if err != nil {
 		return Usage{}, storeFailed(z, err)

@@ -24,8 +24,8 @@ const (
 	// mostScanned bounds the list of a scan, and so its memory.
 	mostScanned = 100_000
 
-	// askedAtOnce are asked of the store together.
-	askedAtOnce = 64
+	// maxParallelCalls bounds the calls to the store that one request has under way.
+	maxParallelCalls = 64
 )
 
 func limitOf(r *http.Request, usual, least int) (int, error) {
@@ -58,7 +58,7 @@ func mostRefused(w http.ResponseWriter, r *http.Request, z *zone.Zone) error {
 	return writeJSON(w, keys)
 }
 
-// mostUsed returns the window of which a key has used most, and the longest of those.
+// mostUsed returns the window in which a key has used most. The longest window wins a tie.
 func mostUsed(f store.Found) (most store.Usage) {
 	for _, u := range f.Usage {
 		if u.Used >= most.Used {
@@ -80,7 +80,8 @@ func heaviest(s *scan) (keys []HeavyKey, err error) {
 	return keys, err
 }
 
-// bans lists operators' bans, and then automatic ones. If the store fails, it still has the former.
+// bans lists operators' bans, and then automatic bans. If the store fails, it still returns the
+// operators' bans that this node knows.
 func bans(s *scan) (list []Ban, err error) {
 	if err := s.readLimit(DefaultBans, 0); err != nil {
 		return nil, err
@@ -127,11 +128,12 @@ func grantOf(o override.InForce) Granted {
 	return Granted{termOf(o, &o.Grant.Term), rate.FormatAll(o.Grant.Rates), len(o.Grant.Rates) == 0}
 }
 
-// identities shows a key as its address where its usage, a ban or a grant has stored that.
+// identities names the keys that a scan found. A key is shown as its address if its usage, a ban or a
+// grant has stored the address.
 func identities(z *zone.Zone, found []store.Found) []Identity {
 	ids := make([]Identity, len(found))
 	var asking errgroup.Group
-	asking.SetLimit(askedAtOnce)
+	asking.SetLimit(maxParallelCalls)
 	for i, f := range found {
 		asking.Go(func() error {
 			address := z.Limiter.Overrides.Of(f.Key).Address

@@ -18,7 +18,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/zone"
 )
 
-// Progressive is the type that a request accepts to have a scan's progress, as lines of Progress.
+// Progressive is the media type that a request accepts to get a scan's progress, as lines of Progress.
 const Progressive = "application/x-ndjson"
 
 // omittedHeader has the number of keys that a plain list leaves out.
@@ -26,7 +26,7 @@ const omittedHeader = "Sliding-Ratelimit-Omitted"
 
 const progressEvery = 100 * time.Millisecond
 
-// scan is a request for a list that may take a walk over a zone's keys, and may be had only in part.
+// scan is a request for a list that may need a walk over a zone's keys, and may come out incomplete.
 type scan struct {
 	zone    *zone.Zone
 	request *http.Request

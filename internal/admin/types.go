@@ -20,7 +20,8 @@ type ZoneInfo struct {
 	Store     string            `json:"store"`
 	StoreUp   bool              `json:"store_up"`
 
-	// Decided counts this node's requests, across reloads. Refused has those that it only would have refused too.
+	// Decided counts this node's requests, across reloads. Refused includes the refusals that were only
+	// observed.
 	Decided int64 `json:"decided"`
 	Refused int64 `json:"refused"`
 
@@ -156,7 +157,7 @@ type Usage struct {
 	Banned    bool          `json:"banned"`
 	BanEndsIn int64         `json:"ban_ends_in,omitempty"`
 
-	// BannedRange is one that an operator has banned, and that holds the key's address.
+	// BannedRange is a range that an operator has banned, and that holds the key's address.
 	BannedRange string `json:"banned_range,omitempty"`
 
 	OperatorBan *Term    `json:"operator_ban,omitempty"`
@@ -167,7 +168,8 @@ type Usage struct {
 }
 
 // WindowUsage is a key's usage of one window, or of its slots if that is concurrent.
-// A window that only the key's requests or an earlier grant have brought has just its usage.
+// Limit, Remaining and Reset are absent for a window that comes only from rate_from or from an earlier
+// grant.
 type WindowUsage struct {
 	Limit     *int64 `json:"limit,omitempty"`
 	Window    string `json:"window"`
@@ -209,7 +211,8 @@ type UnbanResult struct {
 	Change
 	Lifted bool `json:"lifted"` // false if there was no ban
 
-	// The key is still refused for so many seconds by its usage, or by the ban of a wider range.
+	// RefusedFor is how many seconds the key's usage still refuses it. BannedRange is a wider range that
+	// is still banned.
 	RefusedFor  int64  `json:"refused_for,omitempty"`
 	BannedRange string `json:"banned_range,omitempty"`
 }

@@ -46,7 +46,7 @@ func unbanRanges(z *zone.Zone, ranges []netip.Prefix, _ RangesRequest) (UnbanRes
 func unbanAll(z *zone.Zone, shown key.Key, keys []key.Key, bans []override.Target) (UnbanResult, error) {
 	lifted, err := z.Limiter.Overrides.Lift(bans...)
 	if err != nil {
-		return UnbanResult{}, notTaken(z, err)
+		return UnbanResult{}, changeFailed(z, err)
 	}
 	automatic, err := liftAutomatic(z, keys)
 	if err != nil {
@@ -58,7 +58,7 @@ func unbanAll(z *zone.Zone, shown key.Key, keys []key.Key, bans []override.Targe
 	result := UnbanResult{Change: changeOf(z, shown), Lifted: lifted+automatic > 0, RefusedFor: headers.Seconds(refusedFor)}
 	if result.Lifted {
 		z.Reporter.Unbanned(z.Key.ForLog(shown))
-		result.Change = changed(z, shown)
+		result.Change = saveChange(z, shown)
 	}
 	if wider := z.Limiter.Overrides.OfRangeOver(shown.Address()); wider.Ban != nil {
 		result.BannedRange = wider.Address.String()
@@ -78,11 +78,12 @@ func liftAutomatic(z *zone.Zone, keys []key.Key) (int, error) {
 	return pardonAndUnban(z, refused)
 }
 
-// refusedOf returns the keys that are refused by some reading, and the longest of their waits.
+// refusedOf calls read for each key. It returns the keys that are refused for a finite time, and the
+// longest of their waits.
 func refusedOf(keys []key.Key, read func(store.Key) (decision.Decision, error)) (refused []key.Key, wait int64, err error) {
 	standings := make([]decision.Decision, len(keys))
 	var asking errgroup.Group
-	asking.SetLimit(askedAtOnce)
+	asking.SetLimit(maxParallelCalls)
 	for i, k := range keys {
 		asking.Go(func() (err error) {
 			standings[i], err = read(k.Digest)
@@ -118,7 +119,7 @@ func pardonAndUnban(z *zone.Zone, keys []key.Key) (int, error) {
 	}
 	var lifted atomic.Int64
 	var asking errgroup.Group
-	asking.SetLimit(askedAtOnce)
+	asking.SetLimit(maxParallelCalls)
 	for _, k := range keys {
 		asking.Go(func() error {
 			wasBanned, err := z.Limiter.Unban(k.Digest, z.Limits())

@@ -11,7 +11,7 @@ import (
 const aheadStep = 4 << 10
 
 // Ahead stands in for the body of a request that waits in a queue, and reads it meanwhile.
-// Over HTTP/1, Go notices that a client has left only once that has been read.
+// Over HTTP/1, Go notices that a client has left only once the body has been read.
 type Ahead struct {
 	io.ReadCloser // the body itself
 
@@ -25,7 +25,8 @@ type Ahead struct {
 }
 
 // ReadAhead reads up to most bytes in the background, until the body is asked for. It returns nil
-// where there is no need, or where reading would have the client send what it is to hold back.
+// where that would not help, and for a request with Expect, whose client a read would tell to send the
+// body.
 func ReadAhead(r *http.Request, most int64) *Ahead {
 	if r.ProtoMajor != 1 || r.ContentLength == 0 || r.ContentLength > most || r.Header.Get("Expect") != "" {
 		return nil

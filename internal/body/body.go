@@ -29,7 +29,7 @@ const (
 const DefaultMax, LargestMax = 1 << 20, 64 << 20
 
 const (
-	// A buffer grows with what has arrived, and not with what a client says will.
+	// A buffer grows with what has arrived, and not with the length that a client declares.
 	growth = 4
 
 	// A body has minReadTimeout to arrive, and a second more for each bytesPerSecond that it may have.
@@ -41,12 +41,12 @@ const (
 type Body struct {
 	rest io.ReadCloser
 
-	// mu guards the rest, since a proxy reads the body on a goroutine of its own.
+	// mu guards the fields below, since a proxy reads the body on a goroutine of its own.
 	mu      sync.Mutex
 	head    []byte
 	end     error // what rest gave after head, if anything
 	given   int   // how much of head has been read again
-	begun   bool  // whether anyone has begun to
+	begun   bool  // whether Read has been called
 	answers []answer
 	share
 }
@@ -71,9 +71,9 @@ func Take(r *http.Request) *Body {
 // String keeps the body out of anything that prints the request's variables.
 func (*Body) String() string { return "" }
 
-// Fill reads the body, unless it has more than most bytes. interrupt is to end a read that
-// has become overdue. If it is nil, reading only stops when more arrives, so that such
-// bodies may take only half the budget.
+// Fill reads the body, unless it has more than most bytes. interrupt must end a read that is overdue.
+// If interrupt is nil, an overdue read ends only when more bytes arrive, so such bodies may take only
+// half the budget.
 func (b *Body) Fill(r *http.Request, most int64, interrupt func()) Problem {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -92,12 +92,13 @@ func (b *Body) Fill(r *http.Request, most int64, interrupt func()) Problem {
 	case overLimit || int64(len(b.head)) > most:
 		return TooLarge
 	case b.end == nil || b.isWhole() || errors.Is(b.end, http.ErrBodyReadAfterClose):
-		return 0 // one that a backend has taken has no fields
+		return 0 // a body that a backend has already read has no fields
 	}
 	return Unclear
 }
 
-// readInTime sets no deadline on the connection until that has passed, since it could not bring back the server's own.
+// readInTime reads the body under a timer, and interrupts the read when the timer fires. It sets no
+// deadline on the connection beforehand, since it could not restore the server's own.
 func (b *Body) readInTime(most int64, interrupt func()) Problem {
 	var overdue atomic.Bool
 	var interrupting sync.WaitGroup
@@ -172,7 +173,8 @@ func (b *Body) Value(r *http.Request, f *Field, most int64) (string, Problem) {
 	return f.oneOf(b.answers[i].values)
 }
 
-// valuesOf decodes a body only for a backend that goes by its headers. Another could find a form in the compressed bytes.
+// valuesOf returns a field's values. It decodes a compressed body only if the backend goes by the
+// headers, since another backend could find a form in the compressed bytes.
 func (b *Body) valuesOf(r *http.Request, f *Field, most int64) ([]string, Problem) {
 	if isAnyOf(r.Header["Content-Encoding"], "identity") {
 		return f.valuesIn(r, b.head)

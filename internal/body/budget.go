@@ -15,8 +15,9 @@ const (
 	budget     = 256 << 20
 	smallBytes = 16 << 10
 
-	// largestOf so many clients gives way, so that a flood costs little to turn away.
-	largestOf = 64
+	// maxClientsCompared bounds the search for the client that holds most, so that a flood costs little to
+	// turn away.
+	maxClientsCompared = 64
 )
 
 var held atomic.Int64
@@ -42,8 +43,9 @@ type share struct {
 	gaveWay   bool
 }
 
-// reserve makes it so many bytes, unless the node would then hold more than room. For a body that
-// is arriving, a client that has more gives up its newest instead.
+// reserve resizes the share to size bytes, and reports false if the node would then hold more than
+// room. For a body that is still arriving, it first tries to make room by interrupting the newest
+// arriving body of a client that holds more.
 func (s *share) reserve(size, room int64) bool {
 	clients.Lock()
 	defer clients.Unlock()
@@ -76,7 +78,7 @@ func (s *share) takeFromLargest(size int64) bool {
 		if other.bytes > most {
 			largest, most = other, other.bytes
 		}
-		if seen++; seen == largestOf {
+		if seen++; seen == maxClientsCompared {
 			break
 		}
 	}
@@ -105,7 +107,8 @@ func (s *share) unlist() {
 	}
 }
 
-// arrived ends the time in which it can give way, and reports whether it has.
+// arrived marks the body as read, so that it can no longer be interrupted to make room. It reports
+// whether that has happened already.
 func (s *share) arrived() (gaveWay bool) {
 	clients.Lock()
 	defer clients.Unlock()

@@ -20,8 +20,8 @@ import (
 	"golang.org/x/text/encoding/htmlindex"
 )
 
-// This file reads a body in each way that a backend might. Many go by its looks and not by
-// its Content-Type, so a client could otherwise show the limiter one value and them another.
+// This file reads a body in each way that a backend might. Many backends go by the content and not by
+// Content-Type, so a client could otherwise show the limiter one value and the backend another.
 
 // The decoder would note a stack frame for each level of a body that is nested too deeply.
 func init() { jxerrors.DisableTrace() }
@@ -41,7 +41,8 @@ type readings struct {
 	inList  bool
 }
 
-// add refuses what backends would mend or cut short, each in its own way.
+// add records a value. It refuses invalid UTF-8 and NULs, which backends repair or cut short in
+// different ways, and more values than mostSpellings.
 func (rs *readings) add(value string) error {
 	// Many backends ignore the charset, so text that can be UTF-8 is taken as that.
 	if rs.charset != nil && !utf8.ValidString(value) {

@@ -15,11 +15,12 @@ const (
 	// An upload has stalled if it brings less than stallBytes while it is read for stallTime.
 	stallBytes, stallTime = 1 << 10, 10 * time.Second
 
-	// A waiter looks for one so often, and a request waits so long for the slot of one that it has cut off.
+	// A waiter looks for a stalled upload once in each lookEvery. A request that has cut an upload off
+	// waits at most endsWithin for its slot.
 	lookEvery, endsWithin = time.Second, time.Second
 )
 
-// Slots names those of one key.
+// Slots identifies the concurrency slots of one key in one zone.
 type Slots struct {
 	Zone string
 	Key  store.Key
@@ -34,11 +35,11 @@ type Uploads struct {
 type holders struct {
 	uploads map[*Upload]struct{}
 
-	// Before soonest none can have stalled, so a flood of refusals need not look at each.
+	// No upload can have stalled before soonest, so a flood of refusals need not check each upload.
 	soonest time.Time
 }
 
-// Upload stands in for such a request's body.
+// Upload wraps the body of a request that holds a slot, and tracks its progress.
 type Upload struct {
 	io.ReadCloser
 	all       *Uploads
@@ -51,7 +52,7 @@ type Upload struct {
 
 	mu      sync.Mutex
 	bytes   int           // since it last made progress
-	waited  time.Duration // for those
+	waited  time.Duration // in reads, since it last made progress
 	reading time.Time     // when the read that is under way began, if one is
 }
 
@@ -95,7 +96,7 @@ func (u *Upload) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// stallsIn returns how much longer it may bring too little.
+// stallsIn returns how long the upload has left before it counts as stalled.
 func (u *Upload) stallsIn() time.Duration {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -105,7 +106,8 @@ func (u *Upload) stallsIn() time.Duration {
 	return stallTime - u.waited - time.Since(u.reading)
 }
 
-// End is for a request whose response has begun, which can no longer be cut off. It does nothing for a nil Upload.
+// End marks that the response has begun, after which the upload cannot be cut off. It does nothing for
+// a nil Upload.
 func (u *Upload) End() {
 	if u != nil {
 		u.ended.Store(true)
@@ -162,7 +164,8 @@ func (us *Uploads) interruptOne(slots Slots, client store.Key) *Upload {
 	return nil
 }
 
-// Want cuts off such uploads for a client that waits, one at a time, until stop is called.
+// Want cuts off other clients' stalled uploads for a client that waits, one at a time, until stop is
+// called.
 func (us *Uploads) Want(slots Slots, client store.Key) (stop func()) {
 	var stopped atomic.Bool
 	var look func()

@@ -20,7 +20,7 @@ with comments after # or ;. A list shortens no ban.`
 
 func banCommand() *cobra.Command {
 	var request admin.BanRequest
-	cmd := bansOfCommand(&cobra.Command{
+	cmd := banOrUnbanCommand(&cobra.Command{
 		Use:   "ban (<zone> | --all-zones) (<key>... | <range> | --file <file>) --for <duration>",
 		Short: "Refuses a key, a range or a list for a time",
 		Long:  "Refuses a key for a time, whatever its plan or grant. unban lifts the ban." + reachHelp + rangesHelp,
@@ -35,7 +35,7 @@ func banCommand() *cobra.Command {
 }
 
 func unbanCommand() *cobra.Command {
-	return bansOfCommand(&cobra.Command{
+	return banOrUnbanCommand(&cobra.Command{
 		Use:   "unban (<zone> | --all-zones) (<key>... | <range> | --file <file>)",
 		Short: "Lifts a ban, and keeps the usage",
 		Long: `Lifts an operator's ban or an automatic one, and keeps the key's usage. The ban does
@@ -46,8 +46,8 @@ not lengthen the next, and none starts until the key has been admitted again.` +
 	}, printUnban)
 }
 
-// bansOfCommand posts to the action's route, or to its route for ranges. bodies returns the body for either.
-func bansOfCommand[Body, Reply any](cmd *cobra.Command, action string, bodies func([]string, admin.Selector) (admin.RangesRequest, Body), fill func(*table, Reply)) *cobra.Command {
+// banOrUnbanCommand posts to the action's route, or to its route for ranges. bodies returns the body for either.
+func banOrUnbanCommand[Body, Reply any](cmd *cobra.Command, action string, bodies func([]string, admin.Selector) (admin.RangesRequest, Body), fill func(*table, Reply)) *cobra.Command {
 	var allZones bool
 	var file string
 	flags := addKeyFlags(cmd)
@@ -116,7 +116,8 @@ func bansOfCommand[Body, Reply any](cmd *cobra.Command, action string, bodies fu
 	})
 }
 
-// asRange returns the target as a range, or nil if it is none, or is rather the text of a key that the zone knows.
+// asRange returns the target as a range, or nil if it is not an address or a range. Unless anyway is
+// set, it also returns nil if the zone knows the same text as a key that is not banned.
 func (t target) asRange(anyway bool) []string {
 	if flagged := t.meanings[0].IP; strings.Contains(flagged, "/") {
 		return []string{flagged}

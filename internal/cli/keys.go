@@ -66,7 +66,8 @@ func resetCommand() *cobra.Command {
 	})
 }
 
-// reset resets both keys if both have usage, and reports on the one that inspect would show.
+// reset resets the key. If the arguments could mean two keys and both have usage, it resets both, and
+// reports on the key that inspect would show.
 func (t target) reset() (reported admin.ResetResult, err error) {
 	meanings := t.meanings
 	if len(meanings) > 1 {

@@ -51,7 +51,8 @@ func zonesCommand() *cobra.Command {
 	})
 }
 
-// gather joins the lists of the given zones, or of all. One that fails keeps no other from being listed.
+// gather joins the lists of the given zones, or of all zones. A zone that fails does not keep the
+// others from being listed.
 func gather[Item, Line any](c *client, zones []string, fetch func(zone string) ([]Item, error), line func(zone string, item Item) Line) ([]Line, error) {
 	if len(zones) == 0 {
 		all, err := get[[]admin.ZoneInfo](c, admin.ZonesPath)

@@ -22,8 +22,9 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/printable"
 )
 
-// askedOfEach is how many of each kind a node is asked for at least, so that a merge misses no leader.
-const askedOfEach = 200
+// minRowsPerNode is the fewest rows of each list that a node is asked for, so that the merged list
+// misses no leader.
+const minRowsPerNode = 200
 
 // sampleAll merges what the nodes that answer have seen, and returns the errors of the others.
 func (c *client) sampleAll(zone string, seconds, limit int) (merged *live.Sample, answered int, failures []error) {
@@ -33,7 +34,7 @@ func (c *client) sampleAll(zone string, seconds, limit int) (merged *live.Sample
 	for i, address := range addresses {
 		asking.Go(func() {
 			samples[i], errs[i] = get[*live.Sample](&client{address: address},
-				fmt.Sprintf("%s?zone=%s&seconds=%d&limit=%d", admin.LivePath, url.QueryEscape(zone), seconds, max(limit, askedOfEach)))
+				fmt.Sprintf("%s?zone=%s&seconds=%d&limit=%d", admin.LivePath, url.QueryEscape(zone), seconds, max(limit, minRowsPerNode)))
 		})
 	}
 	asking.Wait()

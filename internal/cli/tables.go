@@ -53,7 +53,8 @@ func bar(part, whole int64) string {
 	return strings.Repeat("█", filled) + strings.Repeat("░", barWidth-filled)
 }
 
-// seconds writes whole days apart, since a month's worth of hours says little.
+// seconds formats a duration. From two days up it counts days, since hundreds of hours are hard to
+// read.
 func seconds(n int64) string {
 	const day = 24 * 60 * 60
 	if n < 2*day {
@@ -203,7 +204,8 @@ func printWindow(t *table, w admin.WindowUsage, certain bool) {
 	t.row(w.Window, humanize.Comma(w.Used)+" of "+humanize.Comma(*w.Limit), bar(w.Used, *w.Limit), humanize.Comma(*w.Remaining), rises)
 }
 
-// printChange tells where a change holds. others is what that means for the other nodes of a zone in memory.
+// printChange says on which nodes a change holds. For a zone in memory, others completes the sentence
+// "so other nodes ...".
 func printChange(t *table, what string, c admin.Change, others string) {
 	where := "on this node; the zone is in memory, so other nodes " + others
 	if c.Shared {

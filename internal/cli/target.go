@@ -23,7 +23,7 @@ type target struct {
 	*client
 	zone string
 
-	// meanings are the keys that they may stand for.
+	// meanings are the keys that the arguments may stand for.
 	meanings []admin.Selector
 }
 

@@ -20,8 +20,9 @@ func (c count) over(seconds float64, r Rate) Rate {
 	return r
 }
 
-// leaders counts a fixed number of values. A value can sit only in one set, where a newcomer replaces
-// the least counted, and of those the oldest. So a flood of distinct values leaves the leaders alone.
+// leaders counts a fixed number of values, in a set-associative table. A value hashes to one set,
+// where a newcomer replaces the least counted entry, or the oldest in a tie. So a flood of distinct
+// values does not evict the heaviest.
 type leaders[T comparable] struct {
 	keep func(T) T // copies a value that would hold on to its request; nil if none does
 

@@ -33,16 +33,16 @@ var (
 	changing sync.Mutex
 )
 
-// IsWatched reports whether requests are to be noted.
+// IsWatched reports whether a sample is being taken, so that callers should report requests.
 func IsWatched() bool { return samplers.Load() != nil }
 
-// Request is one that a zone has met.
+// Request is a request that has reached a zone.
 type Request struct {
 	Zone        string
 	Client      netip.Addr
 	Path, Agent string
 
-	// Again is whether an earlier zone has met it.
+	// Again is whether the request has already reached an earlier zone.
 	Again bool
 }
 
@@ -116,7 +116,8 @@ type Rate struct {
 	Refused  float64 `json:"refused"`
 }
 
-// Sample is the heaviest of each kind, in order. Its JSON is the admin API's.
+// Sample has the total rate, and the heaviest addresses, networks, keys, paths and user agents,
+// heaviest first. Its JSON is the admin API's.
 type Sample struct {
 	Rate
 	Addresses  []Rate `json:"addresses"`
@@ -126,12 +127,12 @@ type Sample struct {
 	UserAgents []Rate `json:"user_agents"`
 }
 
-// Lists returns them in that order.
+// Lists returns the sample's lists, in the order of its fields.
 func (s *Sample) Lists() []*[]Rate {
 	return []*[]Rate{&s.Addresses, &s.Networks, &s.Keys, &s.Paths, &s.UserAgents}
 }
 
-// Add merges another node's into it, and keeps so many of each kind.
+// Add merges another node's sample into s, and keeps at most limit rows in each list.
 func (s *Sample) Add(other *Sample, limit int) {
 	s.Requests, s.Refused = s.Requests+other.Requests, s.Refused+other.Refused
 	for kind, list := range s.Lists() {

@@ -9,7 +9,8 @@ import (
 // api is what is known of one LLM API. Paths have dots between names, and [] for each item of
 // a list, over which the numbers add up. Where a column has several, spaces separate them.
 type api struct {
-	// usageAt are the objects that have its usage, with "." for the outermost. The next three are fields of those.
+	// usageAt are the paths of the objects that hold the usage, with "." for the outermost. total, prompt
+	// and output are fields of those objects.
 	usageAt string
 
 	// The cost is the total if there is one, and otherwise the sum of the rest.
@@ -22,7 +23,7 @@ type api struct {
 	free string
 }
 
-// apis are in order: a reply costs what the first that finds any usage says.
+// apis are tried in order: the first API whose fields show any usage gives the reply's cost.
 var apis = []api{
 	{ // Anthropic with compaction or an advisor, whose other fields leave those steps out
 		usageAt: "usage.iterations[]", prompt: "input_tokens cache_creation_input_tokens cache_read_input_tokens", output: "output_tokens",

@@ -50,7 +50,7 @@ func (m *Meter) Close() Reading {
 	return m.reading()
 }
 
-// read goes by the first byte, since servers label JSON lines in many ways.
+// read tells the format from the first character, since servers label JSON lines in many ways.
 func (m *Meter) read(response *bufio.Reader) {
 	first, _, _ := response.ReadRune()
 	for ; first == '\ufeff' || unicode.IsSpace(first); first, _, _ = response.ReadRune() {
@@ -121,7 +121,7 @@ func (m *Meter) readValues(d *jx.Decoder, after func()) {
 	}
 }
 
-// follow reads a value that is at the given place, or at none of the fields' if that is nil.
+// follow reads the JSON value that the node at describes. It skips the value if at is nil.
 func (m *Meter) follow(d *jx.Decoder, at *node, inList bool) (err error) {
 	m.allowance = longestToken
 	switch kind := d.Next(); {
@@ -141,7 +141,8 @@ func (m *Meter) follow(d *jx.Decoder, at *node, inList bool) (err error) {
 	return err
 }
 
-// note also takes a number in quotes, as JSON made from protocol buffers has them. A fraction is rounded up.
+// note records a field's value. It also takes a number in quotes, as in JSON made from protocol
+// buffers. A fraction is rounded up.
 func (m *Meter) note(at *node, value string, inList bool) {
 	m.event.finish = m.event.finish || at.isFinish && value != ""
 	m.event.closing = m.event.closing || slices.Contains(at.closing, value)

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	bytesAToken = 4
-	fileTokens  = 1000
+	bytesPerToken = 4
+	fileTokens    = 1000
 
 	// A file is a text of base64 with at least shortestFile bytes, which may follow the head of a data URL.
 	shortestFile, longestURLHead = 64, 128
@@ -110,7 +110,7 @@ func (t *promptText) tokens() int64 {
 	if !t.isJSON {
 		return 0
 	}
-	return (t.bytes+bytesAToken-1)/bytesAToken + t.files*fileTokens
+	return (t.bytes+bytesPerToken-1)/bytesPerToken + t.files*fileTokens
 }
 
 func (t *promptText) Write(part []byte) (int, error) {

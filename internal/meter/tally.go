@@ -19,7 +19,8 @@ type Reading struct {
 	// Events counts a stream's events, or JSON values. Uncovered are those that Usage does not pay for.
 	Events, Uncovered int64
 
-	// Final is whether the stream has said that Usage is all, so that it no longer matters how the response ends.
+	// Final is whether the stream has said that Usage is complete, so that it no longer matters how the
+	// response ends.
 	Final bool
 }
 

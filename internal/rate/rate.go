@@ -152,7 +152,7 @@ func Parse(text string) (algorithms.Window, error) {
 	return algorithms.Window{Limit: limit, Size: size}, nil
 }
 
-// ParseList reads rates that spaces or commas part, and sorts them.
+// ParseList reads rates separated by spaces or commas, and sorts them.
 func ParseList(text string) ([]algorithms.Window, error) {
 	var windows []algorithms.Window
 	for part := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
@@ -195,8 +195,8 @@ func FormatAll(windows []algorithms.Window) []string {
 	return rates
 }
 
-// Sort orders rates that are decided together from the shortest window, with a concurrent
-// one last, and checks that they can be.
+// Sort orders rates from the shortest window, with a concurrent rate last. It fails if there are too
+// many, or if two have the same window.
 func Sort(windows []algorithms.Window) error {
 	if len(windows) > store.MaxWindows {
 		return fmt.Errorf("%d windows are too many; the most is %d", len(windows), store.MaxWindows)

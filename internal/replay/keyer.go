@@ -129,7 +129,7 @@ func (k *keyer) usedClient() bool {
 	return slices.Contains(k.template.Placeholders(), key.ClientIP) || k.missing > 0 && k.template.OnMissing == key.MissingIP
 }
 
-// isRedacted also knows the word where a log filter put it.
+// isRedacted reports whether the part's value is REDACTED, whether Caddy or a log filter wrote that.
 func (p *keyPart) isRedacted(r *request) bool {
 	if !p.placeholder.FromClient() {
 		return false

@@ -12,8 +12,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// hardestHit is how many keys a report names for each candidate.
-const hardestHit = 10
+// maxTopKeys is how many keys a report names for each candidate.
+const maxTopKeys = 10
 
 // trial runs one rate under one algorithm, or under both side by side.
 type trial struct {
@@ -85,7 +85,7 @@ func (c *candidate) report() candidateReport {
 	})
 	for i, client := range clients {
 		report.Refused += c.refused[client]
-		if i < hardestHit {
+		if i < maxTopKeys {
 			report.TopKeys = append(report.TopKeys, keyReport{Key: client.key.String(), Requests: client.requests, Refused: c.refused[client]})
 		}
 	}

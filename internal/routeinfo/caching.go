@@ -15,7 +15,8 @@ func DirectsCaches(name string) bool {
 	return strings.HasSuffix(name, "Cache-Control") || name == "Surrogate-Control"
 }
 
-// DeferredCaching returns the fields of that kind which the limiter's site sets as a response leaves, in lower case.
+// DeferredCaching returns, in lower case, the names of the caching fields (see DirectsCaches) that the
+// limiter's site sets as a response leaves.
 func (p *Place) DeferredCaching() []string { return p.surveyed().deferredCaching }
 
 // Says reports whether a response's fields pass a test, or will once its site has added its own.
@@ -26,7 +27,8 @@ func (p *Place) Says(test func(http.Header) bool, r *http.Request, status int, h
 // IsShared reports whether a response is meant for shared caches.
 func IsShared(h http.Header) bool { return shares(h["Cache-Control"], false, "public", "s-maxage") }
 
-// MayBeShared is also true of one that has a lifetime, for any cache or for a CDN, and does not forbid them to keep it.
+// MayBeShared is a wider test than IsShared. It also accepts a response that has a lifetime, for any
+// cache or for a CDN, and does not forbid shared caches to keep it.
 func MayBeShared(h http.Header) bool {
 	for name, lines := range h {
 		if DirectsCaches(name) && shares(lines, false, "public", "s-maxage", "max-age") {

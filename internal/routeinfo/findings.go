@@ -9,7 +9,7 @@ import (
 // Findings are what simulated requests met on their way to a limiter, and after it. Whatever
 // cannot be known without a real request counts in the config's favour.
 type Findings struct {
-	// Host is the first of its site's, or "" in a site for any host.
+	// Host is the first host of the limiter's site, or "" in a site for any host.
 	Host string
 
 	// Obstacle is nil if any request may come to the limiter.
@@ -43,12 +43,14 @@ const Handle = "handle"
 // or variable that a placeholder reads, so that the client has no say in it.
 func (f *Findings) IsSetBefore(placeholder string) bool { return covers(f.setBefore, placeholder) }
 
-// IsSetTooLate reports whether authentication sets it, but only after the limiter.
+// IsSetTooLate reports whether authentication sets what a placeholder reads, but only after the
+// limiter.
 func (f *Findings) IsSetTooLate(placeholder string) bool {
 	return covers(f.setAfter, placeholder) && !covers(f.maySetBefore, placeholder)
 }
 
-// IsCopiedTooLate reports whether it is forward_auth that does.
+// IsCopiedTooLate reports whether forward_auth sets what a placeholder reads, but only after the
+// limiter.
 func (f *Findings) IsCopiedTooLate(placeholder string) bool {
 	return f.IsSetTooLate(placeholder) && covers(f.setAfter, fromResponse+placeholder)
 }
@@ -62,7 +64,8 @@ type usageCall struct {
 	maySet  []string
 }
 
-// IsForgeableForUsage reports whether forward_auth sets it for the limiter, but not for a UsageHandler of the zone in the same site.
+// IsForgeableForUsage reports whether forward_auth sets what a placeholder reads for the limiter, but
+// not for a UsageHandler of the zone in the same site.
 func (f *Findings) IsForgeableForUsage(placeholder, zone string) bool {
 	return covers(f.maySetBefore, fromResponse+placeholder) && slices.ContainsFunc(*f.usageCalls, func(call usageCall) bool {
 		return call.handler.ReportsOn(zone) && !covers(call.maySet, placeholder)
@@ -72,7 +75,8 @@ func (f *Findings) IsForgeableForUsage(placeholder, zone string) bool {
 // fromResponse comes before a name in setAfter that is copied from an upstream's response.
 const fromResponse = "response:"
 
-// covers takes names in lower case, which may have a * as Caddy's header deletions do.
+// covers reports whether any of names matches the placeholder. The names are in lower case, and may
+// have a * as Caddy's header deletions do.
 func covers(names []string, placeholder string) bool {
 	placeholder = strings.ToLower(placeholder)
 	return slices.ContainsFunc(names, func(name string) bool {

@@ -9,12 +9,13 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// This file lets a check of a server's routes fail caddy validate, which calls no module once
-// they are whole. But Caddy provisions named routes last, so the check is added as one that nothing invokes.
+// This file lets a check of a server's routes fail caddy validate, which calls no module once the
+// routes are complete. Caddy provisions named routes last, so the check is added as a named route that
+// nothing invokes.
 
 const checkModule = limiterModule + "_check"
 
-// CheckHandler is the handler of that route. It has no use in a config.
+// CheckHandler runs the check of routes when it is provisioned. It has no use in a config.
 type CheckHandler struct{}
 
 // Checker is the app that a CheckHandler asks.
@@ -42,7 +43,7 @@ func (CheckHandler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddy
 }
 
 // CheckLater has the Checker called after the routes of the server that ctx is provisioning.
-// It may not be if ctx is in a named route.
+// If ctx is in a named route, the Checker may not be called.
 func CheckLater(ctx caddy.Context) {
 	server := serverOf(ctx)
 	if server == nil || server.NamedRoutes[checkModule] != nil {
@@ -54,8 +55,8 @@ func CheckLater(ctx caddy.Context) {
 	server.NamedRoutes[checkModule] = &caddyhttp.Route{HandlersRaw: []json.RawMessage{fmt.Appendf(nil, `{"handler": %q}`, checkModule)}}
 }
 
-// FindingsSoFar returns those of the limiters in the server that ctx is provisioning, and
-// leaves the Survey as it is. It has none if a named route that is still to come could change them.
+// FindingsSoFar returns the findings of the limiters in the server that ctx is provisioning, and
+// leaves the Survey as it is. It returns nil if a named route that is still to come could change them.
 func (s *Survey) FindingsSoFar(ctx caddy.Context) map[*Place]*Findings {
 	config := serverOf(ctx)
 	trial := &Survey{servers: map[*caddyhttp.Server]*server{config: new(server)}, places: map[caddyhttp.MiddlewareHandler]*Place{}}

@@ -19,8 +19,8 @@ import (
 // its way to the backend. A no is certain.
 func (p *Place) Followed() bool { return p.surveyed().meetsAnother != nil }
 
-// MayMeetAnother reports whether this request may. A no is nearly certain: another
-// module can change a request so that a later route matches after all.
+// MayMeetAnother reports whether r may meet another limiter after this one. A no is nearly certain:
+// another module can change a request so that a later route matches after all.
 func (p *Place) MayMeetAnother(r *http.Request) bool { return p.Followed() && p.meetsAnother(r) }
 
 // Responder returns the responder whose routes may lead here, or "" for none.

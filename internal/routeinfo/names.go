@@ -28,7 +28,7 @@ func ZoneName(matcher, key string, algorithm algorithms.Algorithm, windows []alg
 }
 
 // Matchers describes the matchers of the route whose handlers are being provisioned.
-// The first description goes into names. It says nothing of what a not negates, which the second does.
+// forName goes into derived names, and leaves out what a not matcher negates. whole includes it.
 func Matchers(ctx caddy.Context) (forName, whole string) {
 	var current *caddyhttp.Route
 	if ancestors := ctx.Modules(); len(ancestors) > 1 {

@@ -30,7 +30,8 @@ func (*MatchOriginalPath) CaddyModule() caddy.ModuleInfo {
 	return caddy.ModuleInfo{ID: "http.matchers." + originalPathName, New: func() caddy.Module { return new(MatchOriginalPath) }}
 }
 
-// SecondMatcher returns that of a limiter's second route, or nil if the first has no path.
+// SecondMatcher returns the matcher of a limiter's second route, which catches requests that were
+// rewritten away from its paths. It returns nil if the first matcher has no path.
 //
 // Widening the first would change how Caddy sorts it, and widen the neighbours that Caddy
 // merges it with. The path * sorts the second after all limiters with a path of their own.
@@ -100,7 +101,8 @@ func (l routeList) pairRoutes() {
 	}
 }
 
-// IsSecond reports whether the limiter only repeats an earlier one, for the original path. Its Findings are that one's.
+// IsSecond reports whether the limiter only repeats an earlier limiter, for the original path. Ask the
+// earlier limiter for the Findings.
 func (p *Place) IsSecond() bool { return p.surveyed().isSecond }
 
 var (

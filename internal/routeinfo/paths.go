@@ -114,8 +114,8 @@ func (req simulatedRequest) matchesOne(matcher any) matchResult {
 
 var anchoredText = regexp.MustCompile(`^\^(/[\w/-]*)(?:\((?:\?:)?([\w/|-]+)\))?(?:[^|?*{][^|]*)?$`)
 
-// fixedStarts returns texts, with one of which every path that the expression matches begins.
-// It knows those like ^/api/ and ^/(login|join), and returns none for others.
+// fixedStarts returns prefixes such that every path that the expression matches begins with one of
+// them. It understands expressions like ^/api/ and ^/(login|join), and returns nil for others.
 func fixedStarts(m *caddyhttp.MatchPathRE) (starts []string) {
 	match := anchoredText.FindStringSubmatch(m.Pattern)
 	if match == nil {

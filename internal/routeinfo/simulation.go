@@ -17,7 +17,7 @@ import (
 // simulatedRequest is a request at one point in the routes. Only its path is known, if that.
 type simulatedRequest struct {
 	sample
-	host string // the first of its site's, which matchers do not see
+	host string // its site's first host, which matchers do not see
 	path string // after rewrites; "" if it is unknown
 	root string // of files, as config has it
 	http *http.Request
@@ -31,7 +31,7 @@ type simulatedRequest struct {
 
 	passed *passedLimiters
 
-	// usageCalls gathers those of all the site's requests.
+	// usageCalls is shared by all the site's simulated requests.
 	usageCalls *[]usageCall
 
 	// These are the placeholders of the headers and variables that handlers have set for certain, and that they may have.

@@ -29,7 +29,7 @@ type Survey struct {
 
 // Place is what the routes say about one limiter.
 type Place struct {
-	// AccessLogs is whether its server writes any.
+	// AccessLogs is whether the limiter's server writes access logs.
 	AccessLogs bool
 
 	// TrustsForwardedFor is whether its server takes a client's address from the start of

@@ -19,7 +19,7 @@ const limiterModule = "sliding_ratelimit"
 type server struct {
 	routes            routeList // with the error routes last
 	sites, errorSites []site
-	hasSite           map[string]bool // whether a terminal one of sites has the hostsKey
+	hasSite           map[string]bool // by hostsKey, whether sites has a terminal route for those hosts
 }
 
 type routeList []route
@@ -175,8 +175,8 @@ func (s site) matches(r *http.Request) bool {
 	return matches
 }
 
-// eachSite visits each site's route, after the earlier routes that every host passes. Last, it
-// visits those by themselves, with a zero site. The list is valid only during the call.
+// eachSite visits each site with its route, preceded by the earlier routes that every host passes.
+// Last, it visits those common routes alone, with a zero site. The list is valid only during the call.
 func eachSite(sites []site, visit func(site, routeList)) {
 	var common routeList
 	for _, s := range sites {

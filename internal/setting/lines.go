@@ -105,7 +105,8 @@ func (p *Parser) Block(scope string, parent *Line, grammar Grammar) error {
 	return nil
 }
 
-// Option reads the line of an option that may appear once. It takes a list of what.
+// Option reads the line of an option that may appear once. what names its values, such as "rates", in
+// the error for a repeat.
 func (p *Parser) Option(option, what string, l *Line, read Reader) error {
 	if first := p.lines[option]; first != nil {
 		return l.Wrap(fmt.Errorf("%s is repeated from line %d; give it once, with all its %s on that line", option, first.Line, what))

@@ -40,7 +40,7 @@ func (h *Host) Expand(option, text string) string {
 		if fromFile {
 			value = strings.TrimSpace(strings.TrimPrefix(value, "\ufeff")) // editors add these
 		}
-		// One config can serve hosts with and without a login, but only by the environment.
+		// A login from {env.*} may be empty, so that one config can serve hosts with and without a login.
 		if value == "" && (!isLogin(option) || fromFile) {
 			h.Failf(option, "%s expands to nothing; set it where Caddy runs", placeholder)
 		}

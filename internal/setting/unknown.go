@@ -43,8 +43,8 @@ var foreignWords = map[string]string{
 	"db":              "put the database in the address, as in redis://localhost:6379/2",
 }
 
-// Foreign says what to do instead, if text is another limiter's option. The word that
-// it returns has no value, where nginx would write burst=20.
+// Foreign says what to do instead, if text is another limiter's option. word is text without any
+// value, such as burst for nginx's burst=20.
 func Foreign(text string) (word, advice string) {
 	word, _, _ = strings.Cut(text, "=")
 	return word, foreignWords[strings.ToLower(word)]

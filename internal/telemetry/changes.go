@@ -10,8 +10,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/rate"
 )
 
-// This file reports what operators do. No line is ever left out, and none has the
-// words by which fail2ban knows a client's own doing.
+// This file reports what operators do. These lines are never throttled, and they avoid the words that
+// fail2ban's filters match for refused and banned clients.
 
 // OperatorBanned reports a ban of so many milliseconds.
 func (r *Reporter) OperatorBanned(k key.Key, lasting int64, reason string) {

@@ -140,7 +140,7 @@ func (h *History) StoreAnswered(took time.Duration, err error) {
 	}
 }
 
-// StoreLostData reports that the shared store has.
+// StoreLostData reports that the shared store has lost the zone's data.
 func (h *History) StoreLostData() { h.losses.Inc() }
 
 var (
@@ -170,12 +170,12 @@ type Gauges struct {
 
 	Up      func() bool // nil without a shared store, like Journal
 	Journal func() backend.JournalStats
-	Leases  bool // whether the zone asks for them
+	Leases  bool // whether the zone has lease
 
 	Waiting   func() int          // nil if no request can wait
 	WaitingIn func(class int) int // nil without fair visitors
 	Running   func() int64
-	Slots     bool // whether it expects a concurrent rate; a grant can bring one to any
+	Slots     bool // whether the zone expects a concurrent rate; a grant can add one to any zone
 }
 
 // Describe implements prometheus.Collector. It describes nothing, which lets

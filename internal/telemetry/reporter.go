@@ -21,7 +21,7 @@ const (
 	// that have no counter of their own.
 	banSize, otherSize = 0, -1
 
-	// maxLateCounters bounds those of the sizes that the config does not have.
+	// maxLateCounters bounds the refusal counters for window sizes that are not in the config.
 	maxLateCounters = 40
 )
 

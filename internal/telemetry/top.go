@@ -56,9 +56,9 @@ func (e *topEntry) refusals(now int64) int64 {
 	return current + previous
 }
 
-// record counts a refusal, and reports whether to announce it: whether the key
-// has just started being refused and lines has room. If it has none, the key's
-// next refusal asks again. Without lines, nothing is announced.
+// record counts a refusal, and reports whether to announce it: whether the key has just started being
+// refused and the throttle allows a line. If the throttle does not, the key's next refusal asks again.
+// With a nil throttle, nothing is announced.
 func (t *top) record(k *key.Key, size, wait, now int64, lines *throttle) (announce bool) {
 	set := &t[maphash.Comparable(topSeed, k.Digest)%topSets]
 	set.mu.Lock()

@@ -36,8 +36,8 @@ type Entry struct {
 	RemoteIP   string // who sent the request to the server
 	ClientName string // a host name, logged in the place of both
 
-	// Forwarded is the client by the word of RemoteIP. It is unset if Caddy has
-	// already found the client behind a proxy.
+	// Forwarded is the client's address as RemoteIP forwarded it. It is unset if Caddy has already found
+	// the client behind a proxy.
 	Forwarded netip.Addr
 	// Listed is set if ClientIP and Forwarded are the first of a list of addresses.
 	Listed bool

@@ -42,7 +42,8 @@ func newLines(raw io.Reader) (*lines, error) {
 	return l, nil
 }
 
-// buffered keeps an error for good, where bufio would give it to a Peek alone.
+// buffered returns a reader that repeats its first error. bufio alone would report the error to one
+// Peek and then forget it.
 func buffered(r io.Reader) *bufio.Reader {
 	return bufio.NewReaderSize(&stickyReader{reader: r}, bufferSize)
 }

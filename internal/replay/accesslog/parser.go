@@ -19,7 +19,7 @@ type parser struct {
 	repaired []byte
 	record   record
 
-	neededRepair bool // whether the last JSON did
+	neededRepair bool // whether the last JSON line needed repair
 	timeFields   int  // how many words the last console line's time had
 }
 
@@ -71,7 +71,8 @@ func (p *parser) splitJSON(line []byte) (prefix []byte, _ *record) {
 	return line[:start], &p.record
 }
 
-// readJSON repairs a line without a first try if the one before needed that, since a failed try is slow.
+// readJSON reads a line's object, repairing it if need be. If the previous line needed repair, it
+// repairs first, since a failed parse is slow.
 func (p *parser) readJSON(data []byte) bool {
 	if !p.neededRepair && p.record.read(&p.decoder, data) {
 		return true
