@@ -1,8 +1,8 @@
--- A counter's key, whatever it holds.
+-- The counter's general path, for the keys and operations that usual_take declines.
 
 local HEAD_NUMBERS, WINDOW_NUMBERS = 3, 4
 
--- Text read as MessagePack is small numbers, and no real change is that early.
+-- Foreign text decodes as small MessagePack numbers, so an earlier time marks a corrupt key.
 local EARLIEST_CHANGE = 256
 local LARGEST_EXACT = 2 ^ 53
 

@@ -34,7 +34,7 @@ local function packed_slots(w, first, last)
   return stored .. w.tail:sub(math.max(0, first - 1 - w.stored) * width + 1, math.max(0, last - w.stored) * width)
 end
 
--- Makes packed the slots from first on.
+-- Replaces the slots from first on with packed.
 local function replace_slots(w, first, packed)
   w.stored = math.min(w.stored, first - 1)
   w.tail = w.tail:sub(1, (first - 1 - w.stored) * w.shape.width) .. packed
@@ -78,7 +78,7 @@ local function search(w, low, time, sum)
 end
 
 -- Returns the slots from first to last in another shape, or for another running
--- surplus. Each stays as far below that as it is below the section's own.
+-- surplus. Each slot's surplus keeps its distance from the running surplus.
 local function repack(w, first, last, shape, running)
   local packed, old, old_running = packed_slots(w, first, last), w.shape, w.running
   if shape == old and running == old_running then
@@ -143,7 +143,7 @@ local function refund_slots(w, owed)
   end
 end
 
--- The same for the newest entry. If that goes, the last slot takes its place.
+-- Takes what is owed from the newest entry. If the entry empties, the last slot takes its place.
 local function refund_newest(w, owed)
   local amount = math.min(owed[w.newest] or 0, w.amount)
   w.amount, w.used = w.amount - amount, w.used - amount

@@ -1,4 +1,4 @@
--- A log's key, whatever it holds.
+-- The log's general path, for the keys and operations that usual_take declines.
 
 local generation, now, banned_until, expires_at
 local stored_sections
@@ -102,8 +102,8 @@ local function charge(w, amount, rate, op)
   return append(w, entry_time(now, rate, w.used > 0 and w.count + 1 or 0, op), amount)
 end
 
--- A pending charge is in the first entry that is no older than it. A calendar window's
--- one entry may be older, and holds it all the same.
+-- A pending charge is in the first entry that is no older than the charge. A calendar window's
+-- only entry may be older, and still holds the charge.
 local function forgive(w, pending)
   local spared, stamps = {}, {}
   for _, charge in ipairs(pending) do

@@ -1,5 +1,5 @@
 
--- About 3 ms of work. Then Redis gets to serve its other clients.
+-- A script stops after repacking this many entries, about 3 ms, so that Redis can serve other clients.
 local MOST_REPACKED = 10000
 
 local run_operations

@@ -54,7 +54,7 @@ local wrote = false
 
 local clock, fresh_generation, probing, commit_number, commit_life = decode('<ddddd', ARGV[1])
 
--- Redis does not say which command it has denied. Only a probe takes the time to.
+-- Redis does not say which command it has denied. Only a probe takes the time to add the name.
 if probing == 1 then
   call = function(name, ...)
     local reply = redis.pcall(name, ...)

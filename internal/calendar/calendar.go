@@ -23,12 +23,12 @@ const (
 // IsSize reports whether a window's size is Day or Month.
 func IsSize(size int64) bool { return size == Day || size == Month }
 
-// Calendar is that of one time zone, and nil is that of UTC. It is safe for concurrent use.
+// Calendar has the periods of one time zone. A nil Calendar is UTC's. It is safe for concurrent use.
 type Calendar struct {
 	location   *time.Location
-	offset     int64                    // by how much the clock of its times is behind the system's
-	day, month atomic.Pointer[Bounds]   // the last that were asked for
-	shifted    atomic.Pointer[Calendar] // likewise
+	offset     int64                    // how many milliseconds the caller's clock is behind the system's
+	day, month atomic.Pointer[Bounds]   // cache the last results of Around
+	shifted    atomic.Pointer[Calendar] // caches the last result of Shifted
 }
 
 var utc = &Calendar{location: time.UTC}
@@ -72,7 +72,7 @@ func (c *Calendar) Shifted(offset int64) *Calendar {
 // Bounds are the starts of four periods in a row.
 type Bounds [4]int64
 
-// Around returns the bounds whose second period has now in it.
+// Around returns the bounds whose second period contains now.
 func (c *Calendar) Around(size, now int64) *Bounds {
 	if c == nil {
 		c = utc
@@ -89,7 +89,7 @@ func (c *Calendar) Around(size, now int64) *Bounds {
 	return b
 }
 
-// Start returns that of the period which has now in it.
+// Start returns the start of the period that contains now.
 func (c *Calendar) Start(size, now int64) int64 { return c.Around(size, now)[1] }
 
 // End returns the start of the next period.
@@ -115,7 +115,7 @@ func (c *Calendar) findBounds(size, now int64) *Bounds {
 }
 
 // firstMoment returns when a date begins. It searches, since a change of the clocks can
-// skip midnight or repeat it, and time.Date does not say what it makes of that.
+// skip midnight or repeat it, and time.Date does not define its result for either case.
 func (c *Calendar) firstMoment(year int, month time.Month, day int) int64 {
 	const mostOffset = 16 * 60 * 60 // seconds
 	midnight := time.Date(year, month, day, 0, 0, 0, 0, time.UTC).Unix()

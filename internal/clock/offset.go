@@ -8,7 +8,7 @@ import (
 // tolerance is the milliseconds by which the offset may be off.
 const tolerance = 1000
 
-// steadyOffset ignores small differences, since every change has its users re-date what they hold.
+// steadyOffset ignores small differences, since every change makes the memory store re-date its entries.
 type steadyOffset struct{ atomic.Int64 }
 
 func (o *steadyOffset) follow(measured int64) int64 {
@@ -27,8 +27,8 @@ var (
 // InjectedOffset is the Offset while the clock is Injected.
 var InjectedOffset atomic.Int64
 
-// Offset returns the system's clock minus Monotonic, in milliseconds. It changes when that clock is
-// set or the machine wakes, and only if it is off by over a second.
+// Offset returns the system's clock minus Monotonic, in milliseconds. It changes when the system's
+// clock is set or the machine wakes, and only by steps of over a second.
 func Offset() int64 {
 	if Injected != nil {
 		return InjectedOffset.Load()

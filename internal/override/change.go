@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// A change that keeps losing to other nodes' tries this often, with a random pause between.
+	// A change that keeps losing to other nodes' is tried up to mostTries times, with random pauses.
 	mostTries    = 128
 	longestPause = 40 * time.Millisecond
 )
@@ -24,7 +24,7 @@ type Target struct {
 	Address netip.Prefix
 }
 
-// Ban refuses keys for so many milliseconds, in one change, in place of any earlier operator's bans.
+// Ban refuses keys for lasting milliseconds, in one change, in place of any earlier operator's bans.
 func (t *Table) Ban(lasting int64, reason string, targets ...Target) error {
 	_, err := t.change(targets, func(o *InForce) { o.Ban = &Term{o.now + lasting, reason} })
 	return err
@@ -57,7 +57,8 @@ func (t *Table) Revoke(key store.Key) (bool, error) {
 	return changed > 0, err
 }
 
-// Pardon keeps keys from automatic bans for at most so many milliseconds. It returns once every node goes by that.
+// Pardon exempts keys from automatic bans for at most lasting milliseconds. It returns once
+// no node can still trust a copy without the pardon.
 func (t *Table) Pardon(lasting int64, targets ...Target) error {
 	_, err := t.change(targets, func(o *InForce) { o.Pardon = &Term{Ends: o.now + lasting} })
 	if err == nil && t.source != nil {
@@ -66,7 +67,8 @@ func (t *Table) Pardon(lasting int64, targets ...Target) error {
 	return err
 }
 
-// EndPardon is for a key that has been admitted. Only one request at a time waits for that, and if it fails the next tries again.
+// EndPardon ends the pardon of a key that has been admitted. Only one request at a time waits
+// for the change. If the change is skipped or fails, a later request tries again.
 func (t *Table) EndPardon(key store.Key) {
 	if t.endingPardon.TryLock() {
 		defer t.endingPardon.Unlock()
@@ -74,8 +76,8 @@ func (t *Table) EndPardon(key store.Key) {
 	}
 }
 
-// change begins anew when another node's change came first. The pause lets this node's
-// requests check the copy meanwhile, and keeps two nodes from colliding in step.
+// change edits the targets' overrides, and retries when another node's change came first.
+// The pause lets this node's requests check the copy, and keeps two nodes from colliding in step.
 func (t *Table) change(targets []Target, edit func(*InForce)) (changed int, err error) {
 	byPage := map[int][]Target{}
 	for _, target := range targets {

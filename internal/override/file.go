@@ -15,7 +15,7 @@ type savedTable struct {
 	// Skew is how many milliseconds the clock of the overrides' ends is ahead of the system's.
 	Skew int64 `json:"skew,omitempty"`
 
-	// Origin is for the copy of a shared store, with its times on the system's clock.
+	// Origin is set for a copy of a shared store's overrides. Its times are on the system's clock.
 	Origin origin `json:"origin,omitzero"`
 }
 
@@ -40,7 +40,8 @@ func (t *Table) Save(w io.Writer) error {
 	return json.NewEncoder(w).Encode(saved)
 }
 
-// Load fills a new table with what Save wrote. That of a shared zone holds until the store is heard from.
+// Load fills a new table with what Save wrote. In a shared zone, the loaded overrides apply
+// until the store answers.
 func (t *Table) Load(from *io.SectionReader) error {
 	text, err := io.ReadAll(from)
 	if err != nil {
@@ -73,7 +74,8 @@ func (t *Table) Load(from *io.SectionReader) error {
 	return nil
 }
 
-// isWhole reports whether there is a ban or a grant, each with its end. One without would pass for ended.
+// isWhole reports whether o is not empty, and any ban or grant has its end. A term without an
+// end would look expired.
 func (o Override) isWhole() bool {
 	return o.Any() && (o.Ban == nil || o.Ban.Ends != 0) && (o.Grant == nil || o.Grant.Ends != 0)
 }

@@ -8,13 +8,14 @@ import (
 )
 
 // This file is how a node notices that its store has lost its data, and puts the overrides back.
-// An empty index does not tell, since lifting the last ban empties it too.
+// An empty index is no proof of a loss, since lifting the last ban empties it too.
 
 const (
-	// A marker lasts for so many milliseconds, and is renewed when half of that is left.
+	// markerLife is in milliseconds. A marker is renewed when half of its life is left.
 	markerLife = 32 * 24 * 60 * 60 * 1000
 
-	// A copy that was confirmed longer before a loss or an outage may have a ban that was lifted.
+	// restorableFor is how many milliseconds before a loss or an outage a copy may have been
+	// confirmed and still be put back. An older copy may have a ban that was lifted.
 	restorableFor = 60_000
 )
 
@@ -35,14 +36,14 @@ func newMarker(now int64) marker {
 	return marker{ID: rand.Text()[:tokenLength], Created: now, Changed: now, Ends: now + markerLife}
 }
 
-// continues reports whether m is an earlier marker, or what changes have made of that.
+// continues reports whether m is the earlier marker, unchanged or after further changes.
 func (m marker) continues(earlier marker) bool {
 	return m.ID == earlier.ID && m.Changed >= earlier.Changed
 }
 
 func (m marker) isDue(now int64) bool { return m.Ends-now < markerLife/2 }
 
-// origin is how a node's copy stands to its store. Its times are on the node's clock.
+// origin says where a node's copy came from, and how recent it is. Its times are on the node's clock.
 type origin struct {
 	// Store is a digest of where the store is. A copy is never put into another.
 	Store  string `json:"store"`
@@ -53,7 +54,7 @@ type origin struct {
 	FailingSince int64 `json:"failing_since,omitempty"`
 }
 
-// later returns the same on a clock that is so many milliseconds ahead.
+// later returns o for a clock that is ahead by the given milliseconds.
 func (o origin) later(by int64) origin {
 	if o.Confirmed += by; o.FailingSince != 0 {
 		o.FailingSince += by
@@ -66,7 +67,8 @@ func (st *stored) hasLost(copied origin) bool {
 	return copied.Marker.ID != "" && st.now < copied.Marker.Ends && !st.marker.continues(copied.Marker)
 }
 
-// restore puts a copy into st, unless it is too old or a newer one is there. It returns the pages that this changes.
+// restore puts a copy into st, unless the copy is too old or a newer copy has been put back.
+// It returns the changed pages.
 func (st *stored) restore(copied *snapshot, from origin) (changed []int) {
 	switch {
 	case st.marker.ID == "":
@@ -95,7 +97,7 @@ func (st *stored) restore(copied *snapshot, from origin) (changed []int) {
 	return changed
 }
 
-// merge adds to a page that an operator has changed since the loss.
+// merge fills in a page that an operator has changed since the loss from the older copy.
 func merge(newer, older page) page {
 	merged := page{}
 	maps.Copy(merged, older)

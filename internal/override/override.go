@@ -24,7 +24,7 @@ var ErrFull = fmt.Errorf("the zone would have over %d bans and grants, which is 
 
 // Override is what operators have done to one key. Its JSON is a stored format, and it never changes.
 type Override struct {
-	Address netip.Prefix `json:"address,omitzero"` // if the key is one, or is the RangeKey of one
+	Address netip.Prefix `json:"address,omitzero"` // set if the key stands for an address or a range
 	Ban     *Term        `json:"ban,omitempty"`
 	Grant   *Grant       `json:"grant,omitempty"`
 
@@ -117,8 +117,8 @@ func (g *Grant) SameRates(other *Grant) bool {
 	return g == other || g != nil && other != nil && slices.Equal(g.Rates, other.Rates)
 }
 
-// Over returns the granted rates, together with own's rates of other windows. Where
-// they are too many, own's shortest give way, since a long window would miss that usage for longer.
+// Over returns the granted rates, plus the key's own rates for other window sizes. Beyond
+// MaxWindows it drops the shortest own rates, since a long window would miss the usage for longer.
 func (r Rates) Over(own []algorithms.Window) []algorithms.Window {
 	merged := append(make([]algorithms.Window, 0, store.MaxWindows), r...)
 	for _, w := range slices.Backward(own) {

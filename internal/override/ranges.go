@@ -27,7 +27,7 @@ func (t *Table) indexRanges(snap *snapshot) {
 	t.ranges.Store(ranges)
 }
 
-// HasRanges reports whether any may be banned.
+// HasRanges reports whether any range may be banned.
 func (t *Table) HasRanges() bool { return t != nil && t.ranges.Load() != nil }
 
 // OfRangeAround returns the longest ban of a range that holds a client, if there is any.
@@ -35,7 +35,7 @@ func (t *Table) OfRangeAround(client netip.Addr) InForce {
 	return t.OfRangeOver(netip.PrefixFrom(client, client.BitLen()))
 }
 
-// OfRangeOver is OfRangeAround for all of some clients.
+// OfRangeOver returns the longest ban of a range that holds the whole prefix, if there is any.
 func (t *Table) OfRangeOver(clients netip.Prefix) (longest InForce) {
 	if t == nil {
 		return longest

@@ -66,7 +66,7 @@ func parse(text string) (d document, err error) {
 	return d, err
 }
 
-// check is given the error of reading d.
+// check returns an Unreadable if d has another format version, or if decoding d failed with err.
 func (d *document) check(err error) error {
 	switch {
 	case d.Version > formatVersion:

@@ -21,7 +21,7 @@ const (
 	// trust ends. So none of its requests waits for a check.
 	renewAhead = 100
 
-	// leastPause lies between two checks in the background.
+	// leastPause is the shortest time between two checks in the background.
 	leastPause = 250
 
 	// A node that is not deciding checks this often, but only while it has overrides that it might have to put back.
@@ -46,12 +46,12 @@ type source struct {
 	advised, lostMarker string // used only during an update
 }
 
-// Hooks hear of what a table finds in its store.
+// Hooks are called with what a table finds in its store.
 type Hooks struct {
-	// Changed hears that the copy has. It must not wait.
+	// Changed is called when the copy has changed. It must not block.
 	Changed func()
 
-	// Lost hears that the store has lost its data, which it still had at the given time on the node's clock.
+	// Lost is called when the store has lost its data, which it still had at the given time on the node's clock.
 	Lost func(confirmed int64)
 }
 
@@ -74,7 +74,8 @@ func (t *Table) Inherit(earlier *Table) {
 	t.changes.Add(earlier.changes.Load())
 }
 
-// Start is for a config that has come to serve. It does nothing for a zone in memory.
+// Start sets the hooks and begins the idle checks, once a config is serving. It does nothing
+// for a zone in memory.
 func (t *Table) Start(hooks Hooks) {
 	if t.source != nil {
 		t.source.hooks.Store(&hooks)
@@ -82,7 +83,7 @@ func (t *Table) Start(hooks Hooks) {
 	}
 }
 
-// Close ends the checks that no request asks for.
+// Close removes the hooks and ends the idle checks.
 func (t *Table) Close() { t.source.hooks.Store(nil) }
 
 // watch keeps a copy confirmed, for as long as it has anything in force.
@@ -178,7 +179,7 @@ func (t *Table) askForIndex(result *store.Result) error {
 	return t.source.remote.Do(t.source.op(justTheIndex), result)
 }
 
-// check is called during an update, and ends it.
+// check reads the index and catches up with it. The caller has begun an update, which check ends.
 func (t *Table) check(asked int64, askForIndex func(*store.Result) error) error {
 	defer t.endUpdate()
 	var result store.Result
@@ -204,7 +205,7 @@ func (t *Table) check(asked int64, askForIndex func(*store.Result) error) error 
 	return nil
 }
 
-// adviseOf tells once of a failure that no probe would find.
+// adviseOf warns once of a failure that no probe would find.
 func (s *source) adviseOf(err error) {
 	_, unreadable := errors.AsType[Unreadable](err)
 	_, denied := errors.AsType[shared.Denied](err)
@@ -272,6 +273,6 @@ func (t *Table) accept(st *stored, confirmed int64) {
 
 func (t *Table) setOrigin(from origin) {
 	if t.source.origin.Store(&from); !t.isEmpty() {
-		t.changes.Add(1) // its file is to say how recent it is
+		t.changes.Add(1) // the saved file records how recent the copy is
 	}
 }

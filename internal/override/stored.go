@@ -12,8 +12,8 @@ import (
 // This file reads and writes a zone's overrides in a shared store.
 
 const (
-	// pagesACall bounds how long one read holds the store.
-	pagesACall = 16
+	// pagesPerCall bounds how long one read holds the store.
+	pagesPerCall = 16
 
 	// spareLife keeps metadata for a node whose idea of the store's clock is behind, in milliseconds.
 	spareLife = 60_000
@@ -39,11 +39,11 @@ type stored struct {
 // read brings a copy up to date. It begins with the given pages, which are likely to be needed.
 func (s *source) read(copied *snapshot, clock func() int64, pages []int) (*stored, error) {
 	st := &stored{snapshot: *copied}
-	index, err := s.fetch(st, clock, pages[:min(len(pages), pagesACall)])
+	index, err := s.fetch(st, clock, pages[:min(len(pages), pagesPerCall)])
 	if err != nil {
 		return nil, err
 	}
-	for pages := range slices.Chunk(st.stale(index), pagesACall) {
+	for pages := range slices.Chunk(st.stale(index), pagesPerCall) {
 		later := *st
 		if _, err := s.fetch(&later, clock, pages); err != nil {
 			return nil, err

@@ -15,7 +15,7 @@ type Table struct {
 	clock    func() int64
 	snapshot atomic.Pointer[snapshot]
 	changes  atomic.Uint64
-	ranges   atomic.Pointer[key.Ranges[store.Key]] // nil unless any is banned
+	ranges   atomic.Pointer[key.Ranges[store.Key]] // nil unless a range is banned
 
 	endingPardon sync.Mutex
 
@@ -46,12 +46,13 @@ func (t *Table) Of(key store.Key) InForce {
 	return InForce{}
 }
 
-// Has reports whether a key has a ban or a grant in force. In a zone that has never had any, it reads no filter.
+// Has reports whether a key has a ban, a grant or a pardon in force. In a zone that has never
+// had an override, it reads no filter.
 func (t *Table) Has(key store.Key) bool {
 	return t != nil && t.snapshot.Load() != &noOverrides && t.Of(key).Any()
 }
 
-// All yields each key that has a ban or a grant in force, in no order.
+// All yields each key that has a ban, a grant or a pardon in force, in no order.
 func (t *Table) All() iter.Seq2[store.Key, InForce] { return t.snapshot.Load().all(t.clock()) }
 
 func (t *Table) isEmpty() bool {
@@ -97,7 +98,7 @@ func (t *Table) endUpdate() {
 	t.updating = nil
 }
 
-// publish is called during an update.
+// publish makes snap the table's copy, and reports the changed pages. The caller has begun an update.
 func (t *Table) publish(snap *snapshot) {
 	old := t.snapshot.Load()
 	if snap.tokens == noOverrides.tokens && old == &noOverrides {

@@ -29,7 +29,7 @@ type Directory struct {
 // been used is locked only once there is something to save.
 func OpenDirectory(root string) *Directory {
 	d := &Directory{root: root}
-	_ = d.takeFreeSet(false) // a saving meets the same trouble, and reports it
+	_ = d.takeFreeSet(false) // the first save meets the same error, and reports it
 	return d
 }
 
@@ -80,7 +80,7 @@ func (d *Directory) Check(logger *zap.Logger) {
 	}
 }
 
-// warn does so once, for all the zones that have not asked for their files.
+// warn logs that the directory cannot be written, once for all the zones whose files are Unasked.
 func (d *Directory) warn(logger *zap.Logger, cause error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -111,7 +111,7 @@ func (d *Directory) replace(name string, write func(*os.File) error) error {
 func (d *Directory) setAside(name string) zap.Field {
 	aside := d.path(name + ".damaged")
 	if os.Rename(d.path(name), aside) != nil {
-		return zap.Skip() // the saving will fail too, and say why
+		return zap.Skip() // saving will fail too, and say why
 	}
 	return zap.String("moved_to", aside)
 }

@@ -20,7 +20,8 @@ type JournalFile struct {
 	Logger    *zap.Logger
 }
 
-// Resume is for a config that has come to serve.
+// Resume loads and deletes the saved journal, and adds its changes to the zone's. Call it once
+// the config is serving.
 func (f JournalFile) Resume() {
 	name := journalName(f.Zone, f.Algorithm)
 	path := f.Directory.path(name)

@@ -19,7 +19,7 @@ const maxUnsaved = 30 * time.Second
 
 // Content is what a file keeps.
 type Content interface {
-	// Changes returns a number that moves on whenever a saving would differ from the last.
+	// Changes returns a number that moves on whenever Save would write something else.
 	// It is 0 while there has been nothing to save.
 	Changes() uint64
 
@@ -45,12 +45,12 @@ type File struct {
 	use     atomic.Pointer[Use] // of the latest config
 	saveDue atomic.Bool
 
-	// mu is held while it saves.
+	// mu is held during a save.
 	mu      sync.Mutex
 	timer   *time.Timer // nil unless it is started
 	loadErr error
 	saved   uint64 // the content's Changes when the file last had them all
-	failure error  // of the last saving
+	failure error  // of the last save
 }
 
 // Path returns where the file is.
@@ -83,7 +83,7 @@ func load(path string, read func(*io.SectionReader) error) error {
 	return read(io.NewSectionReader(file, 0, info.Size()))
 }
 
-// Start begins the saving, or goes on with it for a later config. It is for a config that has come to serve.
+// Start begins periodic saving, or hands it over to a later config. Call it once the config is serving.
 func (f *File) Start(use Use) {
 	if f.use.Swap(&use) != nil {
 		return
@@ -107,7 +107,8 @@ func (f *File) SaveNow() error {
 	}
 	began := time.Now()
 	f.saveChanges()
-	// The next saving is to be complete within maxUnsaved of this one's start. Even the slowest rests as long as it ran.
+	// The next save should end within maxUnsaved of this save's start. A slow save is still
+	// followed by a pause as long as the save.
 	took := time.Since(began)
 	f.timer.Reset(max(took, maxUnsaved-2*took))
 	return f.failure

@@ -15,7 +15,7 @@ const (
 	historyFormat = "v1 %d %d" // the number of bans, and when that is forgotten
 )
 
-// HistoryLasts is a week in milliseconds, which counts from the end of the last ban.
+// HistoryLasts is how many milliseconds a History is kept after the last ban ends: a week.
 const HistoryLasts = 7 * 24 * 60 * 60 * 1000
 
 // BanTerms are what a Ban does beyond refusing its key, in the same atomic step and only

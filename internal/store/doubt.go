@@ -34,8 +34,8 @@ type Ticket struct {
 	Record string `json:"record,omitempty"`
 	Number int64  `json:"number,omitempty"`
 
-	// Redis keeps the batch's reply in the record. These are the place of the operation's key in
-	// that reply, of its result among the key's, and its own among equal operations.
+	// Redis keeps the batch's reply in the record. Key is the place of the operation's key in the
+	// reply, Offset where its result begins among the key's, and Position its place among equal operations.
 	Key      int `json:"key,omitempty"`
 	Offset   int `json:"offset,omitempty"`
 	Position int `json:"position,omitempty"`
@@ -44,7 +44,7 @@ type Ticket struct {
 	Outcome Outcome `json:"outcome,omitzero"`
 }
 
-// Outcome is what became of an operation. The zero value is one that has not run, and never will.
+// Outcome is what became of an operation. The zero value means that it has not run, and never will.
 type Outcome struct {
 	Ran     bool    `json:"ran"`
 	OK      bool    `json:"ok,omitempty"`
@@ -52,7 +52,7 @@ type Outcome struct {
 	Receipt Receipt `json:"receipt,omitzero"`
 }
 
-// OutcomeOf returns that of an operation which has run with the given result.
+// OutcomeOf returns the outcome of an operation that has run with the given result.
 func OutcomeOf(result *Result) Outcome {
 	return Outcome{Ran: true, OK: result.OK, Granted: result.Granted, Receipt: *result.Receipt()}
 }

@@ -1,7 +1,7 @@
 package store
 
-// InFlightSuffix makes a zone's name into that of its in-flight records. No zone can have
-// that name, and a right to the zone's keys still covers it. Stored keys carry it.
+// InFlightSuffix follows a zone's name in the stored keys of its in-flight records. No zone
+// can have such a name, and a right to the zone's keys still covers it.
 const InFlightSuffix = ":.open"
 
 // InFlight is the record of a running request: its pending charge, its slot, or both.
@@ -27,7 +27,7 @@ func (f InFlight) Empty() bool { return f.Amount == 0 && !f.Slot }
 //
 // A Tracking never changes once in use.
 type Tracking struct {
-	// InFlight replaces the record with its ID, or removes that if it is Empty. Without
+	// InFlight replaces the record with its ID, or removes the record if Empty. Without
 	// an ID it does nothing. If the operation has a positive Amount, the store fills in
 	// Generation and Time, and does nothing for a take that is refused.
 	InFlight

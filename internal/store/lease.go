@@ -5,7 +5,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
 )
 
-// LeaseShare bounds a lease to one part in so many of what remains. The Lua scripts
+// LeaseShare bounds a lease to the remaining quota divided by LeaseShare. The Lua scripts
 // have this number too.
 const LeaseShare = 4
 
@@ -20,8 +20,8 @@ type Terms struct {
 	Carried int64
 }
 
-// LeaseLife returns how much of life a lease gets that is taken at now. It ends with a
-// counter's bucket or a calendar window's period, since the next knows nothing of it.
+// LeaseLife shortens life so that a lease taken at now ends with a counter's bucket or a
+// calendar window's period. The next bucket or period would not count what the lease spends.
 func (l *Limits) LeaseLife(life, now int64) int64 {
 	for _, w := range l.Windows {
 		switch {

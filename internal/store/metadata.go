@@ -23,6 +23,6 @@ type Write struct {
 	Life int64
 }
 
-// MetadataZone returns what stands for the zone and the algorithm in the stored key of a text.
+// MetadataZone returns the part of a text's stored key that replaces the zone and the algorithm.
 // No algorithm has such a name, and a right to the zone's keys still covers it.
 func MetadataZone(zone, name string) string { return zone + ":." + name }

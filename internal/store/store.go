@@ -90,7 +90,7 @@ func (l Limits) WithRates(rates []algorithms.Window) *Limits {
 	return &l
 }
 
-// LongestWindow returns its size, or 0 if there is none.
+// LongestWindow returns the size of the longest window, or 0 if there is none.
 func (l *Limits) LongestWindow() (size int64) {
 	for _, w := range l.Windows {
 		size = max(size, w.Size)
@@ -106,7 +106,7 @@ func (l *Limits) Rates() int {
 	return len(l.Windows)
 }
 
-// AllRates returns them in a list that the caller must not change.
+// AllRates returns the windows and then any slots, in a list that the caller must not change.
 func (l *Limits) AllRates() []algorithms.Window {
 	if !l.HasSlots {
 		return l.Windows
@@ -114,7 +114,7 @@ func (l *Limits) AllRates() []algorithms.Window {
 	return append(slices.Clip(l.Windows), l.Rate(len(l.Windows)))
 }
 
-// Rate returns one of them.
+// Rate returns element i of AllRates.
 func (l *Limits) Rate(i int) algorithms.Window {
 	if i == len(l.Windows) {
 		return algorithms.Window{Limit: l.Slots, Size: Concurrent}
@@ -135,8 +135,8 @@ const (
 	Attempt
 
 	// Settle corrects an earlier take. A positive Amount is charged now, even
-	// past the limit. A negative one is returned to where Receipt says it came
-	// from, if that is still there. A key that this leaves with no usage and no
+	// past the limit. A negative Amount is returned to the entry or bucket that
+	// Receipt names, if it is still there. A key that is left with no usage and no
 	// ban is forgotten, so that refused requests take up no room.
 	Settle
 
@@ -166,7 +166,7 @@ const (
 	Forgive
 
 	// Resolve finds the Outcome of an operation on the same key and limits that was
-	// InDoubt, and keeps it from running later. Only shared stores have any.
+	// InDoubt, and keeps it from running later. Only shared stores leave operations in doubt.
 	Resolve
 
 	// Unban ends the key's ban, and leaves its usage. It has no Tracking.
@@ -183,7 +183,7 @@ type Op struct {
 	Receipt *Receipt
 
 	// Terms are for a Lease. Any other charge may have a Life too, which dates it in the same
-	// way. A negative one dates it back, as far as the log's newest entry.
+	// way. A negative Life dates the charge back, as far as the log's newest entry.
 	Terms Terms
 
 	// Tracking is nil if the operation leaves the key's in-flight records alone.
@@ -225,8 +225,8 @@ type Result struct {
 	// Readings has one element for each window. Its capacity is reused.
 	Readings []Reading
 
-	// Pending is how much of each window's usage may yet be given back, if a Tracking read
-	// that. It can include takes that ran just afterwards. It never changes.
+	// Pending is how much of each window's usage may yet be given back, if a Tracking asked
+	// for it. It can include takes that ran just afterwards. It never changes.
 	Pending []int64
 
 	// Running is how many of the key's slots are held, if the operation CountsSlots.

@@ -31,7 +31,7 @@ func FoundIn(key Key, result *Result) Found {
 	return Found{key, max(0, result.BannedUntil-result.Clock), result.Usage}
 }
 
-// Step hears of some keys of a scan, and about what share of the scan is done. It must not keep the slice.
+// Step receives some keys of a scan, and roughly what share of the scan is done. It must not keep the slice.
 type Step func(found []Found, done float64)
 
 // Scanner is a store that can list a zone's keys.

@@ -23,7 +23,7 @@ const (
 	sweepStep = 1024
 )
 
-// Budget counts bytes. It has no ceiling, since that belongs to a config and a Budget outlives it.
+// Budget counts bytes. It has no ceiling, since a Budget outlives the config that sets the ceiling.
 type Budget struct {
 	whole *Budget
 	bytes atomic.Int64
@@ -97,7 +97,7 @@ func (m *Map[V]) Delete(key store.Key) {
 	}
 }
 
-// Sample shows visit at most n entries, from a random place, each under its shard's lock.
+// Sample calls visit for at most n entries, from a random place, each under its shard's lock.
 func (m *Map[V]) Sample(n int, visit func(store.Key, V)) {
 	shards, first := m.shards.Load(), rand.IntN(Shards)
 	for i := 0; shards != nil && i < Shards && n > 0; i++ {
@@ -113,7 +113,7 @@ func (m *Map[V]) Sample(n int, visit func(store.Key, V)) {
 	}
 }
 
-// Sweep shows drop every value, under its shard's lock, and removes those that it drops.
+// Sweep removes the values for which drop returns true. It calls drop under the shard's lock.
 func (m *Map[V]) Sweep(drop func(V) bool) {
 	if shards := m.shards.Load(); shards != nil {
 		for i := range shards {

@@ -9,37 +9,37 @@ import (
 )
 
 func (l *Ledger) forgive(op *store.Op, now int64) {
-	open := slices.DeleteFunc(op.Spared, func(m store.InFlight) bool { return m.Generation != l.generation })
+	pending := slices.DeleteFunc(op.Spared, func(record store.InFlight) bool { return record.Generation != l.generation })
 	for _, limit := range op.Limits.Windows {
 		switch w := l.find(limit.Size); {
 		case w == nil:
 		case l.algorithm == algorithms.Counter:
-			w.forgiveCounter(open, now)
+			w.forgiveCounter(pending, now)
 		default:
-			w.forgiveLog(open, now)
+			w.forgiveLog(pending, now)
 		}
 	}
 }
 
-func (w *window) forgiveCounter(open []store.InFlight, now int64) {
+func (w *window) forgiveCounter(pending []store.InFlight, now int64) {
 	start := algorithms.BucketStart(w.size, now)
 	spared := map[int64]int64{} // by bucket
-	for _, m := range open {
-		spared[algorithms.BucketStart(w.size, m.Time)] += m.Amount
+	for _, record := range pending {
+		spared[algorithms.BucketStart(w.size, record.Time)] += record.Amount
 	}
 	previous, current := w.buckets(now)
 	w.newest, w.previous, w.amount = start, min(previous, spared[start-w.size]), min(current, spared[start])
 }
 
-// forgiveLog finds an open charge in the first entry that is no older than it. A calendar
-// window's one entry may be older, and holds it all the same.
-func (w *window) forgiveLog(open []store.InFlight, now int64) {
+// forgiveLog finds each pending charge in the first entry that is no older than the charge.
+// A calendar window's only entry may be older, and still holds the charge.
+func (w *window) forgiveLog(pending []store.InFlight, now int64) {
 	first, last := w.firstLive(now), w.entries()-1
 	spared := map[int]int64{} // by entry
-	for _, m := range open {
-		if m.Time > now-w.size && first <= last {
-			i := min(last, w.search(first, func(i int) bool { return w.timeOf(i) >= m.Time }))
-			spared[i] = min(spared[i]+m.Amount, w.sumFrom(i)-w.sumFrom(i+1))
+	for _, record := range pending {
+		if record.Time > now-w.size && first <= last {
+			i := min(last, w.search(first, func(i int) bool { return w.timeOf(i) >= record.Time }))
+			spared[i] = min(spared[i]+record.Amount, w.sumFrom(i)-w.sumFrom(i+1))
 		}
 	}
 	kept := window{size: w.size, next: w.next}

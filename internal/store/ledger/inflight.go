@@ -23,7 +23,7 @@ type expiring struct {
 	end int64
 }
 
-// longestSearch records are searched through sooner than an index is kept.
+// longestSearch is the most records that are searched without an index.
 const longestSearch = 32
 
 // Len returns how many records there are.
@@ -96,8 +96,8 @@ func (l *InFlightList) lacksSlotFor(op *store.Op) bool {
 	return op.ClaimsSlot() && l.slots >= op.Limits.Slots
 }
 
-// Screen returns the operation that the key's ledger is to run for op. That charges
-// nothing if op finds no slot, and knows the pending charges if op forgives.
+// Screen returns the operation that the key's ledger is to run for op. The returned
+// operation charges nothing if op finds no slot, and lists the records to spare if op forgives.
 func (l *InFlightList) Screen(op *store.Op, clock int64) *store.Op {
 	l.expire(clock)
 	switch {

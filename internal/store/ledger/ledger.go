@@ -92,7 +92,7 @@ func (l *Ledger) Apply(op *store.Op, clock int64, result *store.Result) (changed
 	return changed
 }
 
-// honours reports whether a receipt is from this life of the key. One from before a
+// honours reports whether a receipt is from this life of the key. A receipt from before a
 // reset is for usage that is gone.
 func (l *Ledger) honours(receipt *store.Receipt) bool {
 	return !l.Empty() && receipt.Generation == l.generation
@@ -143,7 +143,7 @@ func (l *Ledger) charge(op *store.Op, amount, now int64, readings []store.Readin
 	}
 }
 
-// chargeWindow has a log date the charge so many milliseconds ahead.
+// chargeWindow charges one window. A log dates the charge at now+ahead.
 func (l *Ledger) chargeWindow(w *window, limits *store.Limits, limit algorithms.Window, amount, now, ahead int64) (stamp int64) {
 	if l.algorithm == algorithms.Counter {
 		return w.chargeCounter(amount, now)

@@ -70,7 +70,8 @@ func windowOf(limits *store.Limits, size int64, r algorithms.Reading, at, now in
 	case calendar.IsSize(size):
 		w.append(limits.Calendar.End(size, at)-size, current)
 	default:
-		// The oldest entry counted at the time, and the stored formats allow none later than a size ahead.
+		// The oldest entry must have been live at the reading, and the stored formats allow no
+		// entry more than a window ahead.
 		oldest := min(max(cmp.Or(r.RiseEntry, at), at-size+1), now+size)
 		w.spread(current, oldest, max(oldest, at))
 	}

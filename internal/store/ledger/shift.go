@@ -5,8 +5,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/calendar"
 )
 
-// Redate moves the entries of the calendar windows so many milliseconds later, after a step
-// of the system's clock. What had expired by since, which was before the step, stays expired.
+// Redate moves the entries of the calendar windows by the given milliseconds, after a step
+// of the system's clock. Entries that had expired at since, a time before the step, stay expired.
 // No entry is moved past now, so a clock set far back pins usage for one size at most.
 func (l *Ledger) Redate(by, since, now int64) {
 	for w := &l.first; w != nil; w = w.next {

@@ -128,7 +128,7 @@ func (w *window) dropExpired(now int64) {
 	}
 }
 
-// entryTime dates a charge so many milliseconds ahead, or so that it expires with its period.
+// entryTime dates a charge at now+ahead, or in a calendar window so that it expires with its period.
 func (w *window) entryTime(limits *store.Limits, limit algorithms.Window, now, ahead int64) int64 {
 	if !calendar.IsSize(w.size) {
 		time := algorithms.EntryTime(limit, limits.MaxEntries, int64(w.entries()), w.newest, now+ahead)
@@ -136,7 +136,7 @@ func (w *window) entryTime(limits *store.Limits, limit algorithms.Window, now, a
 	}
 	time := limits.Calendar.End(w.size, now) - w.size
 	if w.entries() > 0 {
-		return max(time, w.newest) // that of another time zone may end later
+		return max(time, w.newest) // an entry made under another time zone may end later
 	}
 	return time
 }

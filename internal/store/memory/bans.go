@@ -9,14 +9,14 @@ import (
 
 // BanRecord is what a table knows of a key's bans, besides when the present one ends.
 type BanRecord struct {
-	// Address is the one that the key stands for, or the zero Prefix.
+	// Address is what the key stands for, or the zero Prefix.
 	Address netip.Prefix
 
 	// The key is kept until its History ends, unless it is evicted or reset.
 	store.History
 }
 
-// BanRecord returns that of a key, or the zero value.
+// BanRecord returns a key's ban record, or the zero value.
 func (t *Table) BanRecord(key store.Key) BanRecord { return t.bans.Load(key) }
 
 // applyBan runs a ban that has terms.
@@ -34,7 +34,7 @@ func (t *Table) applyBan(s *shard, hash uint64, op *store.Op, clock int64, resul
 	return true
 }
 
-// TakeBackBan is for a key whose ban has been lifted, so that its next is no longer for it.
+// TakeBackBan removes a lifted ban from the key's history, so that it does not lengthen the next ban.
 func (t *Table) TakeBackBan(key store.Key) {
 	bans := t.bans.Lock(key)
 	defer bans.Unlock()

@@ -12,7 +12,8 @@ const (
 	// From minSample to maxSample records compete for each eviction.
 	minSample, maxSample = 12, 128
 
-	// shardSample of them come from one shard, which may have run out of keys that matter little.
+	// shardSample is about how many records one shard adds to a sample. It is small, since a
+	// shard may have run out of low-ranked keys.
 	shardSample = 4
 
 	// maxVisits to shards bound the work of one request. When a reload lowers the
@@ -23,7 +24,7 @@ const (
 // rank is how much a key matters.
 type rank struct {
 	recent  bool  // in the quarter of the keys that were seen last
-	usage   int64 // a ban counts for more than any
+	usage   int64 // a ban ranks above any usage
 	seen    uint64
 	changed int64 // orders the keys that have no stamp
 }
@@ -59,7 +60,7 @@ func (s *sample) mayEvict(r *record, now int64) bool {
 }
 
 // suffices reports whether to stop looking. A victim with more usage than the last
-// had is likely to be bad luck, and would cost a customer its count.
+// victim is likely an unlucky sample, and would cost a customer its count.
 func (s *sample) suffices(lastUsage int64) bool {
 	return s.shards == shardCount || s.records >= maxSample ||
 		s.records >= minSample && s.found && !s.rank.recent && s.rank.usage <= lastUsage

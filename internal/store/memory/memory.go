@@ -138,7 +138,7 @@ func (t *Table) applyToRecord(s *shard, hash uint64, op *store.Op, clock int64, 
 			return false
 		}
 		r := t.insert(s, hash, fresh)
-		t.noteLong(r, clock)
+		t.trackLong(r, clock)
 		t.touch(s, r, sparedUntil(op, result))
 		return true
 	}
@@ -146,9 +146,9 @@ func (t *Table) applyToRecord(s *shard, hash uint64, op *store.Op, clock int64, 
 	r := *link
 	before := r.bytes()
 	if changed := r.ledger.Apply(op, clock, result); changed {
-		t.noteLong(r, clock)
+		t.trackLong(r, clock)
 	}
-	growth := t.grown(r, before)
+	growth := t.accountGrowth(r, before)
 	if r.ledger.Empty() && (op.Kind == store.Reset || t.isIdle(r, clock)) {
 		t.remove(s, link)
 		return false
@@ -159,8 +159,8 @@ func (t *Table) applyToRecord(s *shard, hash uint64, op *store.Op, clock int64, 
 	return growth > 0
 }
 
-// grown counts what a record has gained or lost since it had so many bytes.
-func (t *Table) grown(r *record, before int64) (growth int64) {
+// accountGrowth adds the change in a record's size to the table's byte counts, and returns the change.
+func (t *Table) accountGrowth(r *record, before int64) (growth int64) {
 	growth = r.bytes() - before
 	t.Budget.Add(growth)
 	if growth != 0 && r.sparedUntil != 0 {

@@ -13,8 +13,8 @@ type cursor struct {
 	shrinks uint32
 }
 
-// walkStep shows visit some of the shard's live records, under its lock. It ends early,
-// with the bucket, once visit has had enough.
+// walkStep calls visit for some of the shard's live records, under its lock. Once visit
+// reports enough, it stops at the end of the current bucket.
 func (t *Table) walkStep(s *shard, at *cursor, visit func(r *record, now int64) (enough bool)) (more bool) {
 	defer runtime.Gosched() // or requests would wait for the scheduler to step in
 	s.mu.Lock()

@@ -33,13 +33,13 @@ func (t *Table) setUsage(key store.Key, limits *store.Limits, readings []algorit
 		r = *link
 		before := r.bytes()
 		r.ledger.SetUsage(&shifted, readings, at, now)
-		grew = t.grown(r, before) > 0
+		grew = t.accountGrowth(r, before) > 0
 		if t.isIdle(r, now) {
 			t.remove(s, link)
 			return false
 		}
 	}
-	t.noteLong(r, now)
+	t.trackLong(r, now)
 	t.touch(s, r, r.limitedUntil(limits, now))
 	return grew
 }
@@ -54,7 +54,7 @@ func (t *Table) LowerUsage(key store.Key, limits *store.Limits, amount int64) {
 		r, now := *link, t.now(s)
 		before := r.bytes()
 		r.ledger.LowerUsage(limits, amount, now)
-		t.grown(r, before)
+		t.accountGrowth(r, before)
 		t.touch(s, r, r.limitedUntil(limits, now))
 	}
 }

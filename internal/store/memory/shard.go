@@ -19,8 +19,8 @@ type shard struct {
 	shrinks uint32 // counts the times that buckets has become shorter
 	ticks   uint64 // counts visits and removals, to tell of changes
 
-	offset     int64 // of the system's clock, by which the calendar windows are dated
-	offsetSeen int64 // the last time that it was found to hold
+	offset     int64 // how far the system's clock is ahead; calendar windows are dated by it
+	offsetSeen int64 // when offset was last confirmed
 }
 
 type record struct {

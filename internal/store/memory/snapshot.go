@@ -195,7 +195,7 @@ func checkSnapshot(snapshot *io.SectionReader, algorithm algorithms.Algorithm, n
 		return Unusable(fmt.Sprintf("it has format version %d, and this release reads %d", header[versionAt], snapshotVersion))
 	}
 
-	// The checksum of bytes that end in their own is always this.
+	// Bytes that end in their own CRC-32 always have this checksum.
 	const intact = 0x2144df1c
 	checksum := crc32.NewIEEE()
 	_, err = io.Copy(checksum, io.NewSectionReader(snapshot, 0, snapshot.Size()))

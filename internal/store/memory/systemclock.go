@@ -35,7 +35,7 @@ func (t *Table) redate(s *shard, offset, now int64) {
 		for ; r != nil; r = r.next {
 			before := r.bytes()
 			r.ledger.Redate(s.offset-offset, s.offsetSeen, now)
-			t.grown(r, before)
+			t.accountGrowth(r, before)
 			s.ticks++ // a snapshot's times are on the system's clock
 		}
 	}
@@ -57,7 +57,7 @@ func (s *shard) shifted(limits *store.Limits) store.Limits {
 var shiftedLimits = sync.Pool{New: func() any { return new(store.Limits) }}
 
 // applyShifted runs an operation on calendar windows once the system's clock has stepped.
-// Their stamps are on that clock outside the table, so a receipt is still good after a step.
+// Outside the table their stamps are on the system's clock, so a receipt is still good after a step.
 func (t *Table) applyShifted(s *shard, hash uint64, op *store.Op, clock int64, result *store.Result) (grew bool) {
 	shifted, limits := *op, shiftedLimits.Get().(*store.Limits)
 	defer shiftedLimits.Put(limits)

@@ -11,9 +11,9 @@ import (
 
 // commitRecord is the row in which a connection's transactions leave their number.
 type commitRecord struct {
-	key    string // empty until the first, and again once a ticket points to it
+	key    string // empty until the first writing transaction, and again once a ticket points to it
 	number int64
-	row    *row // of the running transaction; nil if that cannot write
+	row    *row // of the running transaction; nil if it cannot write
 }
 
 // begin adds the record to the rows of a transaction that may write.
@@ -31,7 +31,7 @@ func (r *commitRecord) begin(locked rows, calls []*shared.Call) {
 
 func (r *commitRecord) isLocked() bool { return r.row != nil && r.row.err == nil }
 
-// write is for a transaction that has changed other rows.
+// write stores the transaction's number. Call it only if other rows have changed.
 func (r *commitRecord) write(clock int64) {
 	if r.isLocked() {
 		r.row.set(commitText(r.number), clock+store.LongestCommitLife)

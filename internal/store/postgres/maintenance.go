@@ -24,8 +24,8 @@ const (
 	// largeState is about where a row stops being updated within its page.
 	largeState = 1024
 
-	// vacuumAfter bytes of large rows, the node does not wait for autovacuum,
-	// which comes by once a minute at best.
+	// vacuumAfter is how many bytes of large rows a node writes before it runs VACUUM itself.
+	// Autovacuum comes by once a minute at best.
 	vacuumAfter = 16 << 20
 
 	// keptOpen is how long the connection waits for another sweep. It is too short

@@ -19,7 +19,8 @@ type Options struct {
 	Table   pgx.Identifier  // from ParseTable
 	Timeout time.Duration
 
-	// Durable has every commit wait for the disk. Unlogged makes such a table, and leaves one so.
+	// Durable has every commit wait for the disk. Unlogged creates the table unlogged,
+	// and does not convert an unlogged table.
 	Durable, Unlogged bool
 
 	// Clock, if set, stands in for the database's. It tells Unix milliseconds.

@@ -13,8 +13,8 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// rowsAWrite bounds a statement whose work grows with the square of its rows.
-const rowsAWrite = 128
+// rowsPerWrite bounds a statement whose work grows with the square of its rows.
+const rowsPerWrite = 128
 
 var errContended = &shared.Retry{Cause: errors.New("another transaction holds the key's row"), Pipeline: contendedPipeline}
 
@@ -25,7 +25,7 @@ type commitError struct{ error }
 
 func (e commitError) Unwrap() error { return e.error }
 
-// transact runs calls in one transaction. If that gets as far as its commit, each has its
+// transact runs calls in one transaction. If it gets as far as its commit, each call has its
 // outcome, which is errContended where the row could not be locked.
 func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locking) error {
 	locked, unlocked := rows{}, rows{}
@@ -74,7 +74,8 @@ func (c *conn) transact(ctx context.Context, calls []*shared.Call, locking locki
 	return c.commit(ctx, changesOf(locked), began, slices.ContainsFunc(calls, needsDisk))
 }
 
-// needsDisk tells an operator's change, whose commit waits for the disk even without durable.
+// needsDisk reports whether a call is an operator's change, whose commit waits for the disk
+// even without durable.
 func needsDisk(c *shared.Call) bool {
 	return c.Op.Kind == store.Reset && !c.Probe || c.Op.Kind == store.Metadata && len(c.Op.Metadata.Writes) > 0
 }
@@ -141,8 +142,8 @@ func (c *conn) commit(ctx context.Context, changes changes, began time.Time, toD
 	}
 
 	var batch pgx.Batch
-	for from := 0; from < len(changes.keys); from += rowsAWrite {
-		to := min(from+rowsAWrite, len(changes.keys))
+	for from := 0; from < len(changes.keys); from += rowsPerWrite {
+		to := min(from+rowsPerWrite, len(changes.keys))
 		batch.Queue(c.sql.write, changes.keys[from:to], changes.expires[from:to], changes.states[from:to])
 	}
 	if len(changes.removed) > 0 {

@@ -9,7 +9,7 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store/shared"
 )
 
-// These keep a script from holding the server for more than a few milliseconds.
+// These bounds keep a script from holding the server for more than a few milliseconds.
 // Work is counted in windows: an operation on a key does one unit for each of its rates.
 const (
 	maxScriptKeys = 128
@@ -50,7 +50,7 @@ func (b *backend) pack(calls []*shared.Call) (commands []*command) {
 	}
 
 	var open [len(b.scripts)]*command // by algorithm, the command that has room
-	oneSlot := b.oneKeyAScript.Load()
+	oneSlot := b.oneKeyPerScript.Load()
 	for _, group := range slices.Concat(shared.GroupByKey(scripted), apart, shared.GroupByKey(bans)) {
 		algorithm, alone := group[0].Op.Limits.Algorithm, group[0].Probe || group[0].Op.BanTerms != nil || oneSlot
 		for len(group) > 0 {

@@ -15,9 +15,9 @@ type commitRecord struct {
 	number, life int64
 }
 
-// commitRecords names those of one connection.
+// commitRecords names the commit records of one connection.
 type commitRecords struct {
-	id     string // empty until the first, and again once a ticket points to any
+	id     string // empty until the first round trip, and again once a ticket points to a record
 	number int64  // of the round trip
 	used   map[string]int
 }

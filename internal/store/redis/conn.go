@@ -98,7 +98,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 		cmd.withSource = true
 		return []*command{cmd}
 	case goredis.HasErrorPrefix(err, "CROSSSLOT") && cmd.script != nil && !cmd.oneSlot:
-		c.oneKeyAScript.Store(true)
+		c.oneKeyPerScript.Store(true)
 		return c.pack(slices.Concat(cmd.keys...))
 	case goredis.HasErrorPrefix(err, "TRYAGAIN") && !cmd.keyAlone:
 		return c.onKeyAlone(cmd, err)
@@ -112,7 +112,7 @@ func (c *conn) receive(cmd *command, reply *goredis.Cmd) (again []*command) {
 }
 
 // onKeyAlone returns the commands for a slot that is moving, where a Cluster runs nothing on two
-// keys. The count matters more than the records beside it. What cannot do without them fails.
+// keys. The count matters more than the records beside it. A call that needs the records fails.
 func (c *conn) onKeyAlone(cmd *command, cause error) []*command {
 	var calls []*shared.Call
 	for _, call := range slices.Concat(cmd.keys...) {

@@ -18,7 +18,7 @@ import (
 	"github.com/redis/go-redis/v9/maintnotifications"
 )
 
-// nextServerAfter is how long one server that knows the topology holds up asking another.
+// nextServerAfter is how long firstAnswer waits for a server before it also asks the next.
 const nextServerAfter = 100 * time.Millisecond
 
 // errClosed means that go-redis found its connection closed, and sent nothing.

@@ -20,9 +20,9 @@ func encodeTrackings(keys [][]*shared.Call) (packed []byte) {
 		for run := range runs(calls) {
 			for position, call := range run {
 				later = later[1:]
-				if m := call.Op.Tracking; m != nil {
+				if tracking := call.Op.Tracking; tracking != nil {
 					// The script looks only among the stored records, so of two with one ID only the last is written.
-					writes := m.ID != 0 && !slices.ContainsFunc(later, func(c *shared.Call) bool { return c.Op.Tracking != nil && c.Op.Tracking.ID == m.ID })
+					writes := tracking.ID != 0 && !slices.ContainsFunc(later, func(c *shared.Call) bool { return c.Op.Tracking != nil && c.Op.Tracking.ID == tracking.ID })
 					packed = appendTracking(packed, &call.Op, resultAt, position+1, writes)
 				}
 			}
@@ -34,13 +34,13 @@ func encodeTrackings(keys [][]*shared.Call) (packed []byte) {
 }
 
 func appendTracking(buf []byte, op *store.Op, resultAt, position int, writes bool) []byte {
-	m := op.Tracking
+	tracking := op.Tracking
 	buf = binary.LittleEndian.AppendUint16(binary.LittleEndian.AppendUint16(buf, uint16(resultAt)), uint16(position))
 	for _, set := range [...]bool{writes, op.Acquires(), op.Amount > 0} {
 		buf = append(buf, byte(flag(set)))
 	}
-	buf = append(buf, byte(max(flag(m.Read), 2*flag(m.ReadAlways))))
-	return ledger.AppendInFlight(buf, m.InFlight, m.Life)
+	buf = append(buf, byte(max(flag(tracking.Read), 2*flag(tracking.ReadAlways))))
+	return ledger.AppendInFlight(buf, tracking.InFlight, tracking.Life)
 }
 
 // resultBytes is four numbers, four more for each window, and one for any slots.
@@ -61,7 +61,7 @@ func readInFlight(calls []*shared.Call, stored string) bool {
 	for run := range runs(calls) {
 		var pending []int64 // equal calls see the same
 		for _, call := range run {
-			if m := call.Op.Tracking; m != nil && m.Reads(&call.Result) {
+			if tracking := call.Op.Tracking; tracking != nil && tracking.Reads(&call.Result) {
 				if pending == nil {
 					pending = records.Pending(call.Op.Limits, &call.Result)
 				}

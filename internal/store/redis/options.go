@@ -21,7 +21,7 @@ type Options struct {
 	DB        int
 	TLS       *tls.Config
 
-	// Sharded sends one key a script, for a proxy that routes by the first.
+	// Sharded gives each key its own script, for a proxy that routes a script by its first key.
 	Sharded bool
 
 	Logins

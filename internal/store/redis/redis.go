@@ -37,7 +37,7 @@ func (o Options) Open(advise func(message string)) shared.Backend {
 		algorithms.Log:     newScript(lua.Log()),
 		algorithms.Counter: newScript(lua.Counter()),
 	}, metadataScript: lua.Metadata(), resolveScript: lua.Resolve()}
-	b.oneKeyAScript.Store(o.Cluster || o.Sharded)
+	b.oneKeyPerScript.Store(o.Cluster || o.Sharded)
 	switch {
 	case o.Cluster:
 		b.topology = newCluster(&b.Options)
@@ -56,8 +56,8 @@ func newScript(source string) script { return script{source, goredis.NewScript(s
 type backend struct {
 	Options
 	topology
-	scripts       [2]script // by algorithm
-	oneKeyAScript atomic.Bool
+	scripts         [2]script // by algorithm
+	oneKeyPerScript atomic.Bool
 
 	metadataScript, resolveScript string // too seldom used to be worth a hash
 

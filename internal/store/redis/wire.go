@@ -160,8 +160,8 @@ type reader struct {
 	bad    bool
 }
 
-// next refuses what is no count or time, so that a key which someone else
-// wrote cannot take the arithmetic out of its bounds.
+// next reads a number. It refuses any that is not a count or a time, so that a key which
+// someone else wrote cannot take the arithmetic out of its bounds.
 func (r *reader) next() int64 {
 	if len(r.packed) < numberBytes {
 		r.bad = true

@@ -40,8 +40,8 @@ type Backend interface {
 // was opened with.
 type Conn interface {
 	// Run gives every call its Result or its Err, and never repeats a call that may
-	// have run: that call's Err is a store.InDoubt. It leaves the slice as it is, and reports whether the connection
-	// can be used again.
+	// have run: that call's Err is a store.InDoubt. It leaves the slice as it is, and
+	// reports whether the connection can be used again.
 	Run(ctx context.Context, calls []*Call) (usable bool)
 
 	// Scanner lists the keys that this connection's server holds.

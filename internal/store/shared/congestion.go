@@ -7,7 +7,7 @@ const (
 	// is a failure and not a backlog. Every batch has room for that many.
 	fewCalls = 32
 
-	// firstBatch is what a batch has room for, until the store has shown its bounds.
+	// firstBatch is how many calls a batch may take until the store has shown its capacity.
 	firstBatch = 256
 
 	// maxGrowth bounds how much more is asked of a store than it has been seen to do.
@@ -67,8 +67,8 @@ func (w *congestionWindow) slack() time.Duration { return max(0, w.timeout-w.rtt
 // a batch and then travels in the next is still answered in time.
 func (w *congestionWindow) longestBatch() time.Duration { return w.rtt + w.slack()/3 }
 
-// answered learns from a batch of own calls, which left with load calls in flight
-// in all. took is by the wall clock, and netTook by the deadline clock.
+// answered learns from a batch. own is the batch's calls, and load all the calls in flight
+// when it left. took is by the wall clock, and netTook by the deadline clock.
 func (w *congestionWindow) answered(own, load int, took, netTook time.Duration) {
 	w.hadFullBatch = w.hadFullBatch || load >= fullBatch
 	switch stalled := took > netTook+longestTick; {

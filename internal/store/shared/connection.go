@@ -52,7 +52,7 @@ func (p *pipeline) errConnectTimeout() error {
 	return fmt.Errorf("no connection within %s", p.connectTimeout())
 }
 
-// redial is for a pipeline that has no connection yet.
+// redial dials for a pipeline that has no connection yet, unless an attempt is recent or too many are under way.
 func (p *pipeline) redial() {
 	n := len(p.connections)
 	if n == 0 || n < maxDials && p.clock.now()-p.connections[n-1].since >= redialAfter {

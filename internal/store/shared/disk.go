@@ -8,7 +8,8 @@ import (
 
 // Volatile is a Conn whose server may be set to keep its data in memory alone.
 type Volatile interface {
-	// DiskAdvice says what to change if it is. It is empty if it is not, or the server does not tell.
+	// DiskAdvice says what to change if the server saves nothing to disk. It is empty if the
+	// server saves its data, or does not tell.
 	DiskAdvice(ctx context.Context) string
 }
 
@@ -26,7 +27,7 @@ func (s *Store) CheckDisk() {
 		defer cancel()
 		conn, err := backend.Connect(ctx, backend.Route(store.Key{}))
 		if err != nil {
-			return // the probes report that
+			return // the probes report a failure to connect
 		}
 		defer conn.Close()
 		if advice := conn.(Volatile).DiskAdvice(ctx); advice != "" && !s.diskWarned.Swap(true) {

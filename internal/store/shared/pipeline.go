@@ -81,7 +81,7 @@ func (c *Call) release(err error) {
 	}
 }
 
-// awaitTicket is for a call that was released in flight.
+// awaitTicket waits for the batch of a call that was released in flight, and returns the call's ticket.
 func (c *Call) awaitTicket() *store.Ticket {
 	<-c.late
 	if doubt, ok := errors.AsType[*store.InDoubt](c.Err); ok {

@@ -9,7 +9,7 @@ import (
 // Watcher is told how a store is doing. A shard is a Cluster master's address, or
 // empty for a store with one server.
 type Watcher interface {
-	// Down reports that a shard cannot decide the named zones, or any if there are none.
+	// Down reports that a shard cannot decide the named zones, or any zone if none are named.
 	Down(shard string, zones []string, cause error)
 
 	// Up reports that a shard decides every zone again.
@@ -61,8 +61,8 @@ func (subs *subscribers) advice(message string) { subs.notify(func(w Watcher) { 
 // Advise tells the watchers of something in the store that an operator should fix.
 func (s *Store) Advise(message string) { s.subscribers.advice(message) }
 
-// ReportLoss is for a zone that finds at the time now that its data has gone since it was
-// confirmed. Each zone finds that by itself, and only the first to do so is reported.
+// ReportLoss tells the watchers that a zone's data was lost between the times confirmed and now.
+// Each zone finds a loss by itself, and only the first report of it is passed on.
 func (s *Store) ReportLoss(confirmed, now int64) {
 	if last := s.lastLoss.Load(); confirmed >= last && s.lastLoss.CompareAndSwap(last, max(now, confirmed+1)) {
 		s.subscribers.notify(Watcher.LostData)
