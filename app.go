@@ -38,6 +38,7 @@ type app struct {
 	survey            routeinfo.Survey
 	zoneNames         []string        // of all zones, once a usage handler has needed them
 	derived           map[string]bool // the names derived from JSON, each with its matchers
+	renamed           []renaming      // from Start until the config is sure to serve
 	started, rejected bool
 	releases          []func()
 }
@@ -194,6 +195,7 @@ func (a *app) Start() error {
 	a.started = true
 	a.warnOfTraps()
 	a.warnOfInheritedCounts(runningApp())
+	a.renamed = a.renamings(runningApp())
 	for link, hasLongWindow := range a.longWindows {
 		if link.Check(); hasLongWindow {
 			link.CheckDisk()
@@ -240,6 +242,12 @@ func (a *app) Handle(_ context.Context, e caddy.Event) error {
 		case files != nil && caddy.Exiting():
 			files.saveSoon()
 		}
+	}
+	if e.Name() == "started" {
+		for _, r := range a.renamed {
+			go r.carryBans()
+		}
+		a.renamed = nil
 	}
 	return nil
 }

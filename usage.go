@@ -23,7 +23,8 @@ const usageName = moduleName + "_usage"
 // client's key and rates as each zone does, charges nothing, and answers a client
 // that is limited or banned too.
 //
-// Put it after authentication, and before the zones, or they would count and refuse the request.
+// Put it after authentication, or a forged header would read another client's usage,
+// and before the zones, or they would count and refuse the request.
 type UsageHandler struct {
 	// The names of the zones to report on, which the same config must have.
 	Zones []string `json:"zones"`

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -106,6 +107,22 @@ func TestBannedRanges(t *testing.T) {
 			f.Load(zoneOf("api", "9/1h", "key {header.X-Key}", "on_missing_key skip", "fair {header.X-Org}"))
 			f.admin("api/ban-ranges", network+`, "for": "1h"}`)
 			f.Expect("200", "/", "X-Org", "a", "X-Org", "b")
+		},
+		"it follows an unnamed zone that is edited, and a grant does not": func(f *fixture) {
+			f.Load("sliding_ratelimit 9/1m")
+			name := regexp.MustCompile(`auto_\w+`).FindString(f.Get("/").Header().Get("RateLimit"))
+			f.admin(name+"/ban-ranges", network+`, "for": "1h"}`)
+			f.operate(name+"/grant", `"unlimited": true, "for": "1h"`)
+			f.At(time.Minute)
+			for i, edited := range []string{"sliding_ratelimit /api/* 1/1m", zoneOf("named", "1/2m")} {
+				f.Load(edited)
+				f.await("the bans", func() bool { return f.Logged("bans carried over") > i })
+				f.Expect("429", "/api/", "from", inside).Has("Retry-After", "3540")
+				f.Expect("200 429", "/api/")
+			}
+			f.await("a warning", func() bool { return f.Logged("grants stay with this zone") == 1 })
+			f.Load(zoneOf("other", "9/1m"))
+			f.Expect("200", "/", "from", inside)
 		},
 		"it outlasts a restart": func(f *fixture) {
 			site := zoneOf("api", "9/1m")

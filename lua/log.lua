@@ -30,7 +30,7 @@ local format = string.format
 
 -- The first read has room for a short log, and for the oldest entries of most others.
 local FRONT_BYTES, FRONT_END = 512, '511'
-local SLOTS_A_READ = 16
+local SLOTS_PER_READ = 16
 
 -- Copying this many bytes takes as long as packing one entry anew.
 local BYTES_LIKE_AN_ENTRY = 128
@@ -135,7 +135,7 @@ local function usual_take(key, front, op)
     local second_slot = FIRST_SLOT + (expired + 1) * shape.width
     local chunk, at = front, second_slot + 1
     if second_slot + shape.width > #front then
-      chunk, at = read_more(key, front, second_slot, second_slot + SLOTS_A_READ * shape.width), 1
+      chunk, at = read_more(key, front, second_slot, second_slot + SLOTS_PER_READ * shape.width), 1
     end
     repeat
       expired, count = expired + 1, count - 1

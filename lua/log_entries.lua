@@ -7,7 +7,7 @@
 --   chunk          the part of the key that was read last, from chunk_offset on
 
 -- Lua's stack has room for the numbers of this many slots.
-local SLOTS_A_PACK = 1024
+local SLOTS_PER_PACK = 1024
 
 -- The key at hand, and its first bytes.
 local name, front
@@ -50,7 +50,7 @@ local function entry(w, i)
   if i > w.stored then
     time, before = decode(shape.format, w.tail, (i - w.stored - 1) * shape.width + 1)
   else
-    time, before = decode(shape.format, locate(w, i, 1, SLOTS_A_READ))
+    time, before = decode(shape.format, locate(w, i, 1, SLOTS_PER_READ))
   end
   return w.newest - (w.newest - time) % shape.time_span,
     w.count - i + 1 + (w.running - before) % shape.sum_span + w.amount
@@ -85,8 +85,8 @@ local function repack(w, first, last, shape, running)
     return packed
   end
   local pieces, old_span, span = {}, old.sum_span, shape.sum_span
-  for from = 0, last - first, SLOTS_A_PACK do
-    local slots = math.min(SLOTS_A_PACK, last - first + 1 - from)
+  for from = 0, last - first, SLOTS_PER_PACK do
+    local slots = math.min(SLOTS_PER_PACK, last - first + 1 - from)
     local numbers = { decode(old.format:rep(slots), packed, from * old.width + 1) }
     for i = 2, 2 * slots, 2 do
       numbers[i] = (running - (old_running - numbers[i]) % old_span) % span

@@ -56,7 +56,8 @@ func call[Reply any](c *client, method, path string, body io.Reader) (reply Repl
 		return reply, err
 	}
 	defer func() { _ = replied.Close() }()
-	return reply, json.NewDecoder(replied).Decode(&reply)
+	err = json.NewDecoder(replied).Decode(&reply)
+	return reply, err
 }
 
 func get[Reply any](c *client, path string) (Reply, error) {

@@ -26,13 +26,13 @@ type Target struct {
 
 // Ban refuses keys for lasting milliseconds, in one change, in place of any earlier operator's bans.
 func (t *Table) Ban(lasting int64, reason string, targets ...Target) error {
-	_, err := t.change(targets, func(o *InForce) { o.Ban = &Term{o.now + lasting, reason} })
+	_, err := t.change(targets, func(_ store.Key, o *InForce) { o.Ban = &Term{o.now + lasting, reason} })
 	return err
 }
 
 // Extend is Ban, but leaves a ban that ends later as it is.
 func (t *Table) Extend(lasting int64, reason string, targets ...Target) error {
-	_, err := t.change(targets, func(o *InForce) {
+	_, err := t.change(targets, func(_ store.Key, o *InForce) {
 		if o.Left(o.Ban) < lasting {
 			o.Ban = &Term{o.now + lasting, reason}
 		}
@@ -40,27 +40,42 @@ func (t *Table) Extend(lasting int64, reason string, targets ...Target) error {
 	return err
 }
 
+// CopyBans takes on another table's bans, in one change. It shortens none of its own.
+func (t *Table) CopyBans(from *Table) error {
+	overrides := maps.Collect(from.All())
+	var targets []Target
+	for key, o := range overrides {
+		targets = append(targets, Target{key, o.Address})
+	}
+	_, err := t.change(targets, func(key store.Key, o *InForce) {
+		if other := overrides[key]; o.Left(o.Ban) < other.Left(other.Ban) {
+			o.Ban = &Term{o.now + other.Left(other.Ban), other.Ban.Reason}
+		}
+	})
+	return err
+}
+
 // Grant gives a key rates, or no limit if there are none, in place of any earlier grant.
 func (t *Table) Grant(key store.Key, address netip.Prefix, rates Rates, lasting int64, reason string) error {
-	_, err := t.change([]Target{{key, address}}, func(o *InForce) { o.Grant = &Grant{Term{o.now + lasting, reason}, rates} })
+	_, err := t.change([]Target{{key, address}}, func(_ store.Key, o *InForce) { o.Grant = &Grant{Term{o.now + lasting, reason}, rates} })
 	return err
 }
 
 // Lift ends operators' bans, in one change, and returns how many there were.
 func (t *Table) Lift(targets ...Target) (int, error) {
-	return t.change(targets, func(o *InForce) { o.Ban = nil })
+	return t.change(targets, func(_ store.Key, o *InForce) { o.Ban = nil })
 }
 
 // Revoke ends a grant, and reports whether there was one.
 func (t *Table) Revoke(key store.Key) (bool, error) {
-	changed, err := t.change([]Target{{Key: key}}, func(o *InForce) { o.Grant = nil })
+	changed, err := t.change([]Target{{Key: key}}, func(_ store.Key, o *InForce) { o.Grant = nil })
 	return changed > 0, err
 }
 
 // Pardon exempts keys from automatic bans for at most lasting milliseconds. It returns once
 // no node can still trust a copy without the pardon.
 func (t *Table) Pardon(lasting int64, targets ...Target) error {
-	_, err := t.change(targets, func(o *InForce) { o.Pardon = &Term{Ends: o.now + lasting} })
+	_, err := t.change(targets, func(_ store.Key, o *InForce) { o.Pardon = &Term{Ends: o.now + lasting} })
 	if err == nil && t.source != nil {
 		time.Sleep(trustedFor * time.Millisecond)
 	}
@@ -72,13 +87,13 @@ func (t *Table) Pardon(lasting int64, targets ...Target) error {
 func (t *Table) EndPardon(key store.Key) {
 	if t.endingPardon.TryLock() {
 		defer t.endingPardon.Unlock()
-		_, _ = t.change([]Target{{Key: key}}, func(o *InForce) { o.Pardon = nil })
+		_, _ = t.change([]Target{{Key: key}}, func(_ store.Key, o *InForce) { o.Pardon = nil })
 	}
 }
 
 // change edits the targets' overrides, and retries when another node's change came first.
 // The pause lets this node's requests check the copy, and keeps two nodes from colliding in step.
-func (t *Table) change(targets []Target, edit func(*InForce)) (changed int, err error) {
+func (t *Table) change(targets []Target, edit func(store.Key, *InForce)) (changed int, err error) {
 	byPage := map[int][]Target{}
 	for _, target := range targets {
 		byPage[pageOf(target.Key)] = append(byPage[pageOf(target.Key)], target)
@@ -94,7 +109,7 @@ func (t *Table) change(targets []Target, edit func(*InForce)) (changed int, err 
 }
 
 // tryChange alters this node's copy only once the store has taken the change.
-func (t *Table) tryChange(byPage map[int][]Target, edit func(*InForce)) (changed int, err error) {
+func (t *Table) tryChange(byPage map[int][]Target, edit func(store.Key, *InForce)) (changed int, err error) {
 	t.beginUpdate()
 	defer t.endUpdate()
 	asked := t.clock()
@@ -138,14 +153,14 @@ func (t *Table) readFor(pages []int) (*stored, error) {
 }
 
 // edit replaces a page with one that has the changes, and nothing that has ended. It returns how many keys have changed.
-func (snap *snapshot) edit(p int, targets []Target, now int64, edit func(*InForce)) (changed int) {
+func (snap *snapshot) edit(p int, targets []Target, now int64, edit func(store.Key, *InForce)) (changed int) {
 	kept := page{}
 	for key, o := range snap.pages[p] {
 		kept[key] = o.at(now).Override
 	}
 	for _, target := range targets {
 		o := kept[target.Key].at(now)
-		if edit(&o); o.Override != kept[target.Key] {
+		if edit(target.Key, &o); o.Override != kept[target.Key] {
 			o.Address = cmp.Or(target.Address, o.Address)
 			kept[target.Key], changed = o.Override, changed+1
 		}

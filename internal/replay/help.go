@@ -29,7 +29,7 @@ A key can use what the log has. Common and Combined logs have only the headers
 Referer, User-Agent and X-Forwarded-For, and the host if a line begins with it.
 Caddy logs Authorization and cookies only with log_credentials. For any other
 value, add a field with log_append and use {vars.<field>}. A client that is
-logged as a host name is a key of that name.
+logged as a host name is a key of that name, and ip_mask makes one key of a network.
 
 With --trusted-proxies, a request from one of those counts under the first address
 in X-Forwarded-For, which a client can forge. A client_ip that Caddy has found
@@ -45,8 +45,9 @@ have whole seconds, so windows of a few seconds come out rough.
 WHAT IT CANNOT KNOW
 
 The log has no client that backs off, no rewrite, and no request that was lost to
-log_skip or sampling. Each request costs 1, and none waits or holds a slot.
-Candidates have the default max_entries, and never run out of memory.
+log_skip or sampling. A request that two logs record counts twice. Each costs 1, and
+none waits or holds a slot. Candidates have the default max_entries, and never run
+out of memory. Two suggested limits together can touch more keys than either alone.
 
 JSON
 

@@ -6,7 +6,8 @@
 // A lease lives for a fiftieth of the shortest window, and a second at most. It ends with a
 // calendar window's period or a counter's bucket. A key gets one after three requests within a life.
 // It holds twice what the key's recent rate would spend, and at most a quarter of what remains.
-// None is taken for a life under two round trips, nor near the limit.
+// None is taken for a life under two round trips, nor near the limit. A short burst can cost two more
+// calls than it saves, and a lease takes about 850 bytes.
 //
 // A renewal is one operation, which gives back the rest of the old block and charges the new
 // one, or does neither. So the node goes on spending while it waits. The rest is also given back

@@ -50,7 +50,8 @@ func (p *parser) parseCaddy(prefix []byte, record *record) (Entry, error) {
 	if err != nil {
 		return Entry{}, err
 	}
-	return entry, p.readDuration(&entry, record.get("duration"))
+	err = p.readDuration(&entry, record.get("duration"))
+	return entry, err
 }
 
 // isAccessEntry tells access log entries from the errors and proxy messages
