@@ -73,12 +73,12 @@ func (f *zoneFiles) expectsCounts() bool {
 }
 
 func (f *zoneFiles) start(z *zone.Zone, logger *zap.Logger) {
-	unasked := f.content.LongOnly && f.definition.directory == ""
-	if unasked && f.expectsCounts() {
+	byDefault := f.content.LongOnly && f.definition.directory == ""
+	if byDefault && f.expectsCounts() {
 		f.directory.Check(logger)
 	}
-	f.counts.Start(persist.Use{Content: f.content, Logger: z.Logger, Unasked: unasked})
-	f.overrides.Start(persist.Use{Content: z.Limiter.Overrides, Logger: z.Logger, Unasked: unasked})
+	f.counts.Start(persist.Use{Content: f.content, Logger: z.Logger, ByDefault: byDefault})
+	f.overrides.Start(persist.Use{Content: z.Limiter.Overrides, Logger: z.Logger, ByDefault: byDefault})
 	if remote := z.Limiter.Remote(); remote != nil {
 		f.journal = &persist.JournalFile{Directory: f.directory, Zone: z.Name, Algorithm: z.Algorithm, Remote: remote, Logger: z.Logger}
 		f.journal.Resume()

@@ -223,7 +223,7 @@ func checkImports(ctx caddy.Context, zoneField string) error {
 	if len(imports) == 0 {
 		return nil
 	}
-	for _, field := range routeinfo.ZoneFieldsToCome(ctx, moduleName) {
+	for _, field := range routeinfo.UnprovisionedZoneFields(ctx, moduleName) {
 		imports = append(imports, notedIn(field)...)
 	}
 	slices.SortFunc(imports, func(a, b importedLimiter) int {

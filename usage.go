@@ -48,7 +48,7 @@ func (u *UsageHandler) Provision(ctx caddy.Context) error {
 	}
 	a := loaded.(*app)
 	if a.zoneNames == nil {
-		a.zoneNames = slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(routeinfo.ZonesToCome(ctx, moduleName), maps.Keys(a.zones)))))
+		a.zoneNames = slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(routeinfo.UnprovisionedZones(ctx, moduleName), maps.Keys(a.zones)))))
 	}
 	for _, name := range u.Zones {
 		if !slices.Contains(a.zoneNames, name) {

@@ -48,7 +48,7 @@ func digests(n int) []store.Key {
 func taker(s *memory.Store, limits *store.Limits) func(store.Key) bool {
 	op, result := &store.Op{Limits: limits, Cost: 1, Amount: 1}, new(store.Result)
 	return func(k store.Key) bool {
-		if status, usual := s.TakeUsual(k, limits, 1, 1); usual {
+		if status, usual := s.TakeFast(k, limits, 1, 1); usual {
 			return status.Wait == 0
 		}
 		op.Key = k

@@ -31,7 +31,7 @@ func (h *Handler) decidePlainly(s *requestState, r *http.Request, repl *caddy.Re
 	if found != key.Counted || z.Limiter.Overrides.HasRanges() && z.Limiter.Overrides.OfRangeAround(key.ClientAddress(r)).Ban != nil {
 		return nil
 	}
-	if status, usual := z.Limiter.TakeUsual(k.Digest, z.Limits(), h.options.Cost); usual {
+	if status, usual := z.Limiter.TakeFast(k.Digest, z.Limits(), h.options.Cost); usual {
 		c.decision = decision.OfWindow(z.Limits(), status)
 	} else {
 		c.decision, c.reserved = z.Limiter.Take(r.Context(), &limiter.Request{Key: k.Digest, Limits: z.Limits(), Cost: h.options.Cost})

@@ -30,7 +30,7 @@ func (l *Limiter) waitFairly(ctx context.Context, asked *Request, r *resolved, d
 		flow.Guess = 1
 	}
 	if r.Flow.Impatient {
-		flow.MostAhead = r.admittedAtOnce()
+		flow.MaxAhead = r.admittedAtOnce()
 	}
 	w := l.state.queues.JoinFlow(r.Key, r.Cost, r.Limits, flow, l.queuePolicy().Limits())
 	if w == nil {
@@ -48,7 +48,7 @@ func (l *Limiter) waitFairly(ctx context.Context, asked *Request, r *resolved, d
 
 // admittedAtOnce returns how many such requests an idle key has room for, and at least 1.
 func (r *resolved) admittedAtOnce() int {
-	most := int64(queue.MostOfAKey)
+	most := int64(queue.MaxPerKey)
 	for _, w := range r.Limits.Windows {
 		most = min(most, w.Limit/r.need())
 	}

@@ -208,7 +208,7 @@ func TestASwarmThatFillsTheQueueTurnsOnlyItsOwnAway(t *testing.T) {
 			}
 		})
 		time.Sleep(2 * time.Second)
-		if waiting := f.a.Waiting(); waiting < queue.MostOfAKey-4 || waiting > queue.MostOfAKey {
+		if waiting := f.a.Waiting(); waiting < queue.MaxPerKey-4 || waiting > queue.MaxPerKey {
 			t.Errorf("%d wait", waiting)
 		}
 		impatient := visitorOf(0, 0)
@@ -247,7 +247,7 @@ func TestKeysThatFillAZonesQueuesGiveWayToAnother(t *testing.T) {
 	inFleetOf(t, nil, Policy{MaxWait: 60_000}, algorithms.Log, slots(2), func(f *fleet) {
 		ctx, hangUp := context.WithCancel(f.Context())
 		var hogs sync.WaitGroup
-		for key := range 10 * (2 + queue.MostOfAKey) {
+		for key := range 10 * (2 + queue.MaxPerKey) {
 			hogs.Go(func() {
 				answer := f.a.ask(ctx, Request{Key: store.Key{9, byte(key % 10)}, Cost: 1})
 				<-ctx.Done()

@@ -122,19 +122,19 @@ func (l *Limiter) Take(ctx context.Context, asked *Request) (d decision.Decision
 	return d, nil
 }
 
-// IsPlain reports whether the zone uses none of Take's stages, so that TakeUsual may serve it.
+// IsPlain reports whether the zone uses none of Take's stages, so that TakeFast may serve it.
 func (l *Limiter) IsPlain() bool {
 	return l.remote == nil && !l.Settles() && l.Count != CountAttempts && !l.Queues() && !l.HasBans()
 }
 
-// TakeUsual goes straight to a plain zone's table, for a request that has no slot and is never
+// TakeFast goes straight to a plain zone's table, for a request that has no slot and is never
 // refunded. It reports false, and charges nothing, where Take must decide: for a key that is
 // new, or has an override.
-func (l *Limiter) TakeUsual(key store.Key, limits *store.Limits, cost int64) (s algorithms.Status, usual bool) {
+func (l *Limiter) TakeFast(key store.Key, limits *store.Limits, cost int64) (s algorithms.Status, usual bool) {
 	if l.Overrides.Has(key) {
 		return s, false
 	}
-	return l.local.TakeUsual(key, limits, max(cost, 1), cost)
+	return l.local.TakeFast(key, limits, max(cost, 1), cost)
 }
 
 // firstKind counts a refused attempt in the same call, unless something may yet spare the

@@ -100,7 +100,7 @@ func (l *Limiter) wait(ctx context.Context, asked *Request, r *resolved, w *queu
 	}
 	guard := l.guard(r)
 	waiting := l.queuePolicy().Begin(w, guard)
-	for goesOn := true; goesOn; goesOn = waiting.GoesOn(d) {
+	for goesOn := true; goesOn; goesOn = waiting.Continues(d) {
 		if !waiting.Sleep(ctx, d, d.LacksSlot() && l.holdsEverySlot(r)) {
 			l.forgetOverflow(r.Key)
 			d = d.WithOutcome(decision.Busy) // it has given up, and so was never over its limit

@@ -80,7 +80,7 @@ func (d *Directory) Check(logger *zap.Logger) {
 	}
 }
 
-// warn logs that the directory cannot be written, once for all the zones whose files are Unasked.
+// warn logs that the directory cannot be written, once for all the zones whose files are ByDefault.
 func (d *Directory) warn(logger *zap.Logger, cause error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

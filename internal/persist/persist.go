@@ -32,8 +32,8 @@ type Use struct {
 	Content Content
 	Logger  *zap.Logger
 
-	// Unasked is set if the config says nothing of files. A failure is then the directory's one warning.
-	Unasked bool
+	// ByDefault is set if the config says nothing of files. A failure is then the directory's one warning.
+	ByDefault bool
 }
 
 // File is one of a zone's files. It outlives a config, and writes nothing until it is started.
@@ -131,7 +131,7 @@ func (f *File) saveChanges() {
 	err, before := f.Save(use.Content), f.failure
 	f.saved, f.failure = changes, err
 	switch {
-	case err != nil && use.Unasked:
+	case err != nil && use.ByDefault:
 		f.directory.warn(use.Logger, err)
 	case err != nil && (before == nil || err.Error() != before.Error()):
 		use.Logger.Error(f.subject+" cannot be saved, and a restart would lose them", zap.String("file", f.Path()), zap.String("error", err.Error()))

@@ -42,7 +42,7 @@ func bootIn(t *testing.T, d *Directory) *process {
 func (p *process) serve() *process {
 	core, logs := observer.New(zap.InfoLevel)
 	p.logs = logs
-	p.Start(Use{Content: p.counts, Logger: zap.New(core), Unasked: p.counts.LongOnly})
+	p.Start(Use{Content: p.counts, Logger: zap.New(core), ByDefault: p.counts.LongOnly})
 	synctest.Wait()
 	return p
 }

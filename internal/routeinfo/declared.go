@@ -9,19 +9,19 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 )
 
-// ZonesToCome returns at least the names of the zones whose handlers are still to be
+// UnprovisionedZones returns at least the names of the zones whose handlers are still to be
 // provisioned. Caddy keeps the JSON of those, and has no later step at which caddy
 // validate could fail.
-func ZonesToCome(ctx caddy.Context, handler string) []string {
-	names := ZoneFieldsToCome(ctx, handler)
+func UnprovisionedZones(ctx caddy.Context, handler string) []string {
+	names := UnprovisionedZoneFields(ctx, handler)
 	for i, field := range names {
 		names[i], _, _ = strings.Cut(field, " ")
 	}
 	return names
 }
 
-// ZoneFieldsToCome is ZonesToCome with any note that the Caddyfile adapter has put after a name and a space.
-func ZoneFieldsToCome(ctx caddy.Context, handler string) []string {
+// UnprovisionedZoneFields is UnprovisionedZones with any note that the Caddyfile adapter has put after a name and a space.
+func UnprovisionedZoneFields(ctx caddy.Context, handler string) []string {
 	if app := httpAppOf(ctx); app != nil {
 		return zonesOf(app, handler)
 	}

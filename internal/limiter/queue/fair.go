@@ -23,8 +23,8 @@ type Flow struct {
 	ID                 store.Key
 	Weight             int
 
-	// MostAhead, unless it is 0, is how many of its class the request will wait behind.
-	MostAhead int
+	// MaxAhead, unless it is 0, is how many of its class the request will wait behind.
+	MaxAhead int
 
 	// Guess is the request's expected service. If Guess is 0, its service is the milliseconds for which it runs.
 	Guess int64
@@ -81,7 +81,7 @@ func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Fl
 		q.fair = &fairOrder{classes: newFlowSet(), usual: cmp.Or(float64(f.Guess), firstGuess)}
 	}
 	o, classID := q.fair, store.Key{byte(f.Class)}
-	if class := o.classes.byID[classID]; f.MostAhead > 0 && class != nil && class.waiting > f.MostAhead {
+	if class := o.classes.byID[classID]; f.MaxAhead > 0 && class != nil && class.waiting > f.MaxAhead {
 		return nil
 	}
 

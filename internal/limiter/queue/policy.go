@@ -12,8 +12,8 @@ const (
 	// LongestWait bounds MaxWait.
 	LongestWait = 5 * 60 * 1000
 
-	// MostOfAKey is how many of one key's requests may wait under a MaxWait.
-	MostOfAKey = 1000
+	// MaxPerKey is how many of one key's requests may wait under a MaxWait.
+	MaxPerKey = 1000
 
 	// pendingWait stands in for a MaxWait of 0.
 	pendingWait = 10 * time.Second
@@ -48,7 +48,7 @@ func (p Policy) Limits() Limits {
 	if p.MaxWait == 0 {
 		return Limits{OfKey: 256, OfZone: math.MaxInt64}
 	}
-	return Limits{OfKey: MostOfAKey, OfZone: 10_000}
+	return Limits{OfKey: MaxPerKey, OfZone: 10_000}
 }
 
 // WaitsFor reports whether a request that has so many milliseconds left waits for what holds it back.
@@ -99,8 +99,8 @@ func (w *Wait) Sleep(ctx context.Context, d decision.Decision, slotsAreLocal boo
 	return ctx.Err() == nil
 }
 
-// GoesOn reports whether the request waits on, now that d is its answer.
-func (w *Wait) GoesOn(d decision.Decision) bool {
+// Continues reports whether the request waits on, now that d is its answer.
+func (w *Wait) Continues(d decision.Decision) bool {
 	left := time.Until(w.deadline(d))
 	return left > 0 && w.WaitsFor(d, left.Milliseconds())
 }

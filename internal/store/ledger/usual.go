@@ -5,10 +5,10 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// TakeUsual is Apply's fast path for the commonest take: under limits with one window, on a key
+// TakeFast is Apply's fast path for the commonest take: under limits with one window, on a key
 // that has just that window and no ban. It reports false, and changes nothing, for any other.
 // The take fits if the status has no Wait.
-func (l *Ledger) TakeUsual(limits *store.Limits, cost, amount, clock int64) (s algorithms.Status, usual bool) {
+func (l *Ledger) TakeFast(limits *store.Limits, cost, amount, clock int64) (s algorithms.Status, usual bool) {
 	limit, w, now := limits.Windows[0], &l.first, max(clock, l.changed)
 	if w.size != limit.Size || w.next != nil || l.bannedUntil > now || len(limits.Windows) > 1 {
 		return s, false

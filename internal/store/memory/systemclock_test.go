@@ -38,7 +38,7 @@ func (m *machine) restarted(t *testing.T, algorithm algorithms.Algorithm) *machi
 // take charges key 0 by the fast path if there is one and usual is set.
 func (m *machine) take(limits *store.Limits, usual bool) algorithms.Status {
 	if usual {
-		if status, taken := m.TakeUsual(numbered(0), limits, 1, 1); taken {
+		if status, taken := m.TakeFast(numbered(0), limits, 1, 1); taken {
 			return status
 		}
 	}
@@ -150,7 +150,7 @@ func TestADecisionAfterAStepAllocatesNothing(t *testing.T) {
 	op, result := store.Op{Limits: limitsOf(algorithms.Log, 1000, calendar.Day), Cost: 1, Amount: 1}, new(store.Result)
 	if allocations := testing.AllocsPerRun(10, func() {
 		_ = m.Do(&op, result)
-		m.TakeUsual(op.Key, op.Limits, 1, 1)
+		m.TakeFast(op.Key, op.Limits, 1, 1)
 	}); allocations != 0 {
 		t.Errorf("%v allocations", allocations)
 	}

@@ -6,9 +6,9 @@ import (
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
 
-// TakeUsual is Do's fast path for a take with no Tracking, where ledger.TakeUsual applies.
+// TakeFast is Do's fast path for a take with no Tracking, where ledger.TakeFast applies.
 // It reports false, and changes nothing, for any other take, and for a key's first take.
-func (s *Store) TakeUsual(key store.Key, limits *store.Limits, cost, amount int64) (status algorithms.Status, usual bool) {
+func (s *Store) TakeFast(key store.Key, limits *store.Limits, cost, amount int64) (status algorithms.Status, usual bool) {
 	t := s.Table
 	hash := t.hash(key)
 	sh := &t.shards[hash%shardCount]
@@ -24,7 +24,7 @@ func (s *Store) TakeUsual(key store.Key, limits *store.Limits, cost, amount int6
 			}
 		}
 		before := r.bytes()
-		if status, usual = r.ledger.TakeUsual(limits, cost, amount, clock); usual {
+		if status, usual = r.ledger.TakeFast(limits, cost, amount, clock); usual {
 			growth = t.accountGrowth(r, before)
 			t.touch(sh, r, outOfQuotaUntil(limits.Windows[0], status.Used, cost, clock))
 		}

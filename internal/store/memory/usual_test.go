@@ -33,7 +33,7 @@ func TestTheUsualTakeIsTheSameAsAnyOther(t *testing.T) {
 			}
 
 			want := run(long, op)
-			got, wasUsual := short.TakeUsual(op.Key, op.Limits, op.Cost, op.Amount)
+			got, wasUsual := short.TakeFast(op.Key, op.Limits, op.Cost, op.Amount)
 			if !wasUsual {
 				run(short, op)
 				continue
