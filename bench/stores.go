@@ -76,7 +76,7 @@ func redisSuite(s *session) {
 	ours := func(name string, algorithm algorithms.Algorithm, keys, entries int64, base *storeCase) *storeCase {
 		limits := limitsOf(fmt.Sprintf("auto_%08x", len(cases)), algorithm, limit, hour) // as long as a derived name
 		limits.MaxEntries = limit
-		return add(name, "srl:v1:"+limits.Zone+":*", keys, entries, base, func(clock func() int64) func(int64) {
+		return add(name, "srl:v1:"+limits.Zone+":"+algorithm.String()+":*", keys, entries, base, func(clock func() int64) func(int64) {
 			shared := redis.New(redis.Options{Addresses: []string{server.Address}, Prefix: "srl", Timeout: time.Minute, Clock: clock})
 			s.Cleanup(shared.Close)
 			return s.admitting(shared, limits, int(keys))
