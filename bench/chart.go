@@ -3,13 +3,21 @@ package main
 import (
 	"fmt"
 	"html"
+	"slices"
 )
+
+// charted names the few cases that a reader can compare at a glance.
+var charted = []string{
+	"mholt/caddy-ratelimit", "Memory, headers off, log", "Only the five headers", "Memory, log",
+	"Textbook Redis", "Redis, log", "PostgreSQL, log", "Redis, with lease, log",
+	"Flood, mholt/caddy-ratelimit", "Flood, memory, log", "Flood, Redis, log", "Traefik's Redis limiter",
+}
 
 // chart draws each limiter's throughput as a share of its bare server's.
 func chart(cases []*proxyCase) []byte {
 	var bars []bar
 	for _, c := range cases {
-		if c.base != c && c.load.connections > 1 {
+		if slices.Contains(charted, c.name) {
 			bars = append(bars, bar{c.name, c.perSecond.over(c.base.perSecond), c.ours})
 		}
 	}
