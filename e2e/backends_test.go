@@ -199,7 +199,7 @@ func TestAKilledNodesSlotsReturnAndAnothersStay(t *testing.T) {
 	forStores(t, "redis postgres", func(t *testing.T, s *server) {
 		site := zoneAt("api", "3/concurrent 100/1h", s.block(patient)) + startStreamer(t).proxy
 		living, dying := startCaddy(t, site), startCaddy(t, site)
-		fleet{living}.opens("WebSocket", "/api", 1, 1)
+		streams := fleet{living}.opens("WebSocket", "/api", 1, 1)
 		fleet{dying}.opens("WebSocket", "/api", 2, 3)
 		dying.Kill()
 		killed := time.Now()
@@ -208,9 +208,15 @@ func TestAKilledNodesSlotsReturnAndAnothersStay(t *testing.T) {
 			t.Errorf("it took %s", took)
 		}
 		// The first stream is older than those whose slots have expired.
-		fleet{living}.opens("WebSocket", "/api", 2, 3)
+		streams = append(streams, fleet{living}.opens("WebSocket", "/api", 2, 3)...)
 		shown, _ := living.cli("inspect", "api", "127.0.0.1")
 		contains(t, shown, "concurrent  3 of 3", "5 of 100")
+
+		// Caddy's proxy has a data race if it stops while a WebSocket is closing.
+		for _, stream := range streams {
+			_ = stream.Close()
+		}
+		living.awaitSlots("api", 0)
 	})
 }
 
