@@ -97,7 +97,7 @@ func TestAPromptMayHoldAnyText(t *testing.T) {
 	f := newFixture(t)
 	const prompt = `{"model": "large", "input": "What is at https://example.com/?make=a&model=b&year=c?"}`
 	for option, want := range map[string]string{"response openai": "200", "cost_body llm": "200", "response json": "400"} {
-		f.Load(zoneOf("z", "9/1m", "key {body.model}", option) + f.Backend(echo))
+		f.Load(zoneOf(strings.ReplaceAll(option, " ", "-"), "9/1m", "key {body.model}", option) + f.Backend(echo))
 		f.posts(want, "/", prompt)
 		asForm := newPost("/", prompt)
 		asForm.Header.Set("Content-Type", "application/x-www-form-urlencoded")
