@@ -233,7 +233,7 @@ func TestANodeWithWaitersGetsItsPartOfTheSlots(t *testing.T) {
 				noisy := &tenant{flow: flow, connections: 20, takes: 47 * time.Millisecond}
 				quiet := &tenant{flow: flow, connections: 1, takes: 47 * time.Millisecond, pause: 700 * time.Millisecond}
 				most := w.load(3*time.Second, map[*tenant]*member{noisy: w.a, quiet: w.b})
-				if most > slotCount || quiet.served.Load() < 2 || quiet.longestWait.Load() > 500 || noisy.served.Load() < 45*slotCount {
+				if most > slotCount || quiet.served.Load() < 2 || quiet.longestWait.Load() > 200 || noisy.served.Load() < 45*slotCount {
 					w.Errorf("%d ran at once, with %+v and %+v", most, noisy, quiet)
 				}
 			}}

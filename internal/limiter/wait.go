@@ -133,11 +133,8 @@ func (l *Limiter) askInTurn(r *resolved, ahead int64) (d decision.Decision, rese
 		return l.askAgain(r, ahead)
 	}
 	claim := l.claimOf(r, 0)
-	if l.remote.YieldsSlot(r.Key, r.Limits, claim) {
-		d = queue.Behind(r.Limits)
-	} else {
-		d, reserved = l.askAgain(r, ahead)
-	}
+	d = queue.Behind(r.Limits)
+	l.remote.TakeSlotInTurn(r.Key, r.Limits, claim, func() { d, reserved = l.askAgain(r, ahead) })
 	if d.LacksSlot() && claim.Held < r.Limits.Slots {
 		l.remote.WaitsForSlot(r.Key, r.Limits, claim)
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"maps"
 	"sync"
+	"sync/atomic"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 )
@@ -44,6 +45,9 @@ type claims struct {
 	readAt  int64
 	since   int64 // 0 while the node has no waiter
 	wroteAt int64
+
+	// taking counts the waiters that are about to take a slot while others are due to another node.
+	taking atomic.Int64
 }
 
 // lockClaims returns a key's claims, which the caller must unlock.
@@ -100,9 +104,9 @@ func (r *Remote) writeClaim(key store.Key, limits *store.Limits, c *claims, own 
 	c.wroteAt = r.clock()
 }
 
-// YieldsSlot reports whether the free slots are all due to other nodes' waiters. A node comes
+// TakeSlotInTurn calls take, unless the free slots are all due to other nodes' waiters. A node comes
 // first if it holds fewer, or as many and has waited longer.
-func (r *Remote) YieldsSlot(key store.Key, limits *store.Limits, own Claim) bool {
+func (r *Remote) TakeSlotInTurn(key store.Key, limits *store.Limits, own Claim, take func()) {
 	c := r.lockClaims(key)
 	now := r.clock()
 	if c.since = cmp.Or(c.since, now); now-c.readAt >= claimsFresh {
@@ -115,11 +119,15 @@ func (r *Remote) YieldsSlot(key store.Key, limits *store.Limits, own Claim) bool
 		}
 	}
 	c.Unlock()
-	if due == 0 {
-		return false
+	if due > 0 {
+		// Waiters that wake together would each see the same spare slot.
+		ahead := c.taking.Add(1) - 1
+		defer c.taking.Add(-1)
+		if d, err := Inspect(r, key, limits, 1); err == nil && d.Slots().Remaining <= due+ahead {
+			return
+		}
 	}
-	d, err := Inspect(r, key, limits, 1)
-	return err == nil && d.Slots().Remaining <= due
+	take()
 }
 
 // WaitsForSlot writes or renews this node's claim, when its next waiter has found no slot.
