@@ -32,12 +32,14 @@ func (t *Table) Ban(lasting int64, reason string, targets ...Target) error {
 
 // Extend is Ban, but leaves a ban that ends later as it is.
 func (t *Table) Extend(lasting int64, reason string, targets ...Target) error {
-	_, err := t.change(targets, func(_ store.Key, o *InForce) {
-		if o.Left(o.Ban) < lasting {
-			o.Ban = &Term{o.now + lasting, reason}
-		}
-	})
+	_, err := t.change(targets, func(_ store.Key, o *InForce) { extendBan(o, lasting, reason) })
 	return err
+}
+
+func extendBan(o *InForce, lasting int64, reason string) {
+	if o.Left(o.Ban) < lasting {
+		o.Ban = &Term{o.now + lasting, reason}
+	}
 }
 
 // CopyBans takes on another table's bans, in one change. It shortens none of its own.
@@ -48,8 +50,8 @@ func (t *Table) CopyBans(from *Table) error {
 		targets = append(targets, Target{key, o.Address})
 	}
 	_, err := t.change(targets, func(key store.Key, o *InForce) {
-		if other := overrides[key]; o.Left(o.Ban) < other.Left(other.Ban) {
-			o.Ban = &Term{o.now + other.Left(other.Ban), other.Ban.Reason}
+		if other := overrides[key]; other.Ban != nil {
+			extendBan(o, other.Left(other.Ban), other.Ban.Reason)
 		}
 	})
 	return err
