@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strconv"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/key"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/override"
@@ -23,9 +21,6 @@ const DefaultTop, DefaultBans = 20, 10_000
 const (
 	// mostScanned bounds the list of a scan, and so its memory.
 	mostScanned = 100_000
-
-	// maxParallelCalls bounds the calls to the store that one request has under way.
-	maxParallelCalls = 64
 )
 
 func limitOf(r *http.Request, usual, least int) (int, error) {
@@ -131,19 +126,12 @@ func grantOf(o override.InForce) Granted {
 // identities names the keys that a scan found. A key is shown as its address if its usage, a ban or a
 // grant has stored the address.
 func identities(z *zone.Zone, found []store.Found) []Identity {
-	ids := make([]Identity, len(found))
-	var asking errgroup.Group
-	asking.SetLimit(maxParallelCalls)
-	for i, f := range found {
-		asking.Go(func() error {
-			address := z.Limiter.Overrides.Of(f.Key).Address
-			if !address.IsValid() {
-				address = z.Limiter.Address(f.Key, z.Limits())
-			}
-			ids[i] = identity(key.Stored(f.Key, address))
-			return nil
-		})
-	}
-	_ = asking.Wait() // none fails
+	ids, _ := mapInParallel(found, func(f store.Found) (Identity, error) { // none fails
+		address := z.Limiter.Overrides.Of(f.Key).Address
+		if !address.IsValid() {
+			address = z.Limiter.Address(f.Key, z.Limits())
+		}
+		return identity(key.Stored(f.Key, address)), nil
+	})
 	return ids
 }

@@ -3,9 +3,7 @@ package admin
 import (
 	"net/http"
 	"net/netip"
-	"sync/atomic"
-
-	"golang.org/x/sync/errgroup"
+	"slices"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/headers"
@@ -55,7 +53,7 @@ func unbanAll(z *zone.Zone, shown key.Key, keys []key.Key, bans []override.Targe
 	_, refusedFor, _ := refusedOf(keys, func(k store.Key) (decision.Decision, error) { // it is only a hint
 		return z.Limiter.Standing(&limiter.Request{Key: k, Limits: z.Limits()})
 	})
-	result := UnbanResult{Change: changeOf(z, shown), Lifted: lifted+automatic > 0, RefusedFor: headers.Seconds(refusedFor)}
+	result := UnbanResult{Change: changeOf(z, shown), Lifted: lifted > 0 || automatic, RefusedFor: headers.Seconds(refusedFor)}
 	if result.Lifted {
 		z.Reporter.Unbanned(z.Key.ForLog(shown))
 		result.Change = saveChange(z, shown)
@@ -66,14 +64,14 @@ func unbanAll(z *zone.Zone, shown key.Key, keys []key.Key, bans []override.Targe
 	return result, nil
 }
 
-// liftAutomatic returns how many bans it has lifted.
-func liftAutomatic(z *zone.Zone, keys []key.Key) (int, error) {
+// liftAutomatic reports whether it has lifted any ban.
+func liftAutomatic(z *zone.Zone, keys []key.Key) (bool, error) {
 	if !z.HasBans() {
-		return 0, nil
+		return false, nil
 	}
 	refused, _, err := refusedOf(keys, func(k store.Key) (decision.Decision, error) { return z.Limiter.Inspect(k, z.Limits()) })
 	if err != nil || len(refused) == 0 {
-		return 0, err
+		return false, err
 	}
 	return pardonAndUnban(z, refused)
 }
@@ -81,16 +79,7 @@ func liftAutomatic(z *zone.Zone, keys []key.Key) (int, error) {
 // refusedOf calls read for each key. It returns the keys that are refused for a finite time, and the
 // longest of their waits.
 func refusedOf(keys []key.Key, read func(store.Key) (decision.Decision, error)) (refused []key.Key, wait int64, err error) {
-	standings := make([]decision.Decision, len(keys))
-	var asking errgroup.Group
-	asking.SetLimit(maxParallelCalls)
-	for i, k := range keys {
-		asking.Go(func() (err error) {
-			standings[i], err = read(k.Digest)
-			return err
-		})
-	}
-	err = asking.Wait()
+	standings, err := mapInParallel(keys, func(k key.Key) (decision.Decision, error) { return read(k.Digest) })
 	for i, d := range standings {
 		if d.Outcome == decision.Refused && d.Wait() != algorithms.Never {
 			refused, wait = append(refused, keys[i]), max(wait, d.Wait())
@@ -103,7 +92,7 @@ func refusedOf(keys []key.Key, read func(store.Key) (decision.Decision, error)) 
 const shortestPardon = 24 * 60 * 60 * 1000
 
 // pardonAndUnban pardons first, or a key's next request would bring its ban back.
-func pardonAndUnban(z *zone.Zone, keys []key.Key) (int, error) {
+func pardonAndUnban(z *zone.Zone, keys []key.Key) (bool, error) {
 	longest := z.Limits().LongestWindow()
 	for _, size := range z.Sizes() {
 		if size != store.Concurrent {
@@ -115,20 +104,8 @@ func pardonAndUnban(z *zone.Zone, keys []key.Key) (int, error) {
 		targets = append(targets, override.Target{Key: k.Digest})
 	}
 	if err := z.Limiter.Overrides.Pardon(max(2*longest, shortestPardon), targets...); err != nil {
-		return 0, err
+		return false, err
 	}
-	var lifted atomic.Int64
-	var asking errgroup.Group
-	asking.SetLimit(maxParallelCalls)
-	for _, k := range keys {
-		asking.Go(func() error {
-			wasBanned, err := z.Limiter.Unban(k.Digest, z.Limits())
-			if wasBanned {
-				lifted.Add(1)
-			}
-			return err
-		})
-	}
-	err := asking.Wait()
-	return int(lifted.Load()), err
+	wereBanned, err := mapInParallel(keys, func(k key.Key) (bool, error) { return z.Limiter.Unban(k.Digest, z.Limits()) })
+	return slices.Contains(wereBanned, true), err
 }
