@@ -255,9 +255,17 @@ func TestKeysThatFillAZonesQueuesGiveWayToAnother(t *testing.T) {
 			})
 		}
 		time.Sleep(time.Second)
-		burst := &tenant{connections: 6, takes: time.Second}
-		if f.load(2500*time.Millisecond, map[*tenant]*member{burst: f.a}); burst.served.Load() != 6 || burst.refused.Load() > 0 || f.a.Waiting() != 10_000-6 {
-			t.Errorf("got %+v, and %d wait", burst, f.a.Waiting())
+		w := f.waitingRoom()
+		w.arriveAll("abcdef")
+		for _, pair := range []string{"ab", "cd", "ef"} {
+			w.expect(fmt.Sprint(pair[:1], " passes at ", time.Since(w.Began)), fmt.Sprint(pair[1:], " passes at ", time.Since(w.Began)))
+			time.Sleep(time.Second)
+			first, second := w.ticket(pair[:1]), w.ticket(pair[1:])
+			first.End()
+			second.End()
+		}
+		if waiting := f.a.Waiting(); waiting != 10_000-4 {
+			t.Errorf("%d wait, though four gave way", waiting)
 		}
 		hangUp()
 		hogs.Wait()

@@ -73,7 +73,10 @@ func (qs *Queues) WaitingIn(class int) int { return int(qs.inClass[class].Load()
 // JoinFlow has a request wait in the fair order. It returns nil if the request would wait behind too
 // many. If the queue is full, the longest flow's newest waiter is turned away, which may be this one.
 func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Flow, most Limits) *Waiter {
-	zoneIsFull := !qs.makeRoom(key, most)
+	zoneIsFull := !qs.takePlace(key, most)
+	if zoneIsFull {
+		qs.waiting.Add(1) // for the place of the waiter that is turned away below
+	}
 	w := qs.lockedWaiter(key, cost, limits)
 	defer w.shard.Unlock()
 	q := w.queue
@@ -82,6 +85,7 @@ func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Fl
 	}
 	o, classID := q.fair, store.Key{byte(f.Class)}
 	if class := o.classes.byID[classID]; f.MaxAhead > 0 && class != nil && class.waiting > f.MaxAhead {
+		qs.waiting.Add(-1)
 		return nil
 	}
 
@@ -95,7 +99,6 @@ func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Fl
 	own.count(1, 0)
 	w.countedIn = &q.waiting
 	w.countedIn.add(1, cost)
-	qs.waiting.Add(1)
 	qs.inClass[f.Class].Add(1)
 
 	if zoneIsFull || q.waiting.Requests > most.OfKey {

@@ -7,11 +7,13 @@ import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 // The longest queue in a sample of this many keys gives way, so that a flood costs little to turn away.
 const evictionSample = 64
 
-// makeRoom reports whether the zone has a place for one more of a key's requests. If the zone
-// is full, a queue longer than the key's would become gives up its newest waiter.
-func (qs *Queues) makeRoom(key store.Key, most Limits) bool {
-	if qs.waiting.Load() < most.OfZone {
-		return true
+// takePlace counts one more of a key's requests as waiting, and reports whether it could. If the
+// zone is full, a queue longer than the key's would become gives up its newest waiter.
+func (qs *Queues) takePlace(key store.Key, most Limits) bool {
+	for waiting := qs.waiting.Load(); waiting < most.OfZone; waiting = qs.waiting.Load() {
+		if qs.waiting.CompareAndSwap(waiting, waiting+1) {
+			return true
+		}
 	}
 	longest, length := key, qs.WaitingFor(key)+1
 	qs.byKey.Sample(evictionSample, func(other store.Key, q *queue) {
@@ -24,10 +26,13 @@ func (qs *Queues) makeRoom(key store.Key, most Limits) bool {
 	}
 	shard := qs.byKey.Lock(longest)
 	defer shard.Unlock()
-	if w := shard.Get(longest).newest(); w != nil {
-		w.turnAway()
+	w := shard.Get(longest).newest()
+	if w == nil {
+		return false
 	}
-	return qs.waiting.Load() < most.OfZone
+	qs.waiting.Add(1) // first, or another request could take the place that is freed
+	w.turnAway()
+	return true
 }
 
 // WaitingFor returns how many of a key's requests wait.

@@ -122,15 +122,12 @@ func (w *Waiter) Reserve() (ahead Load) {
 // Stay makes a waiter of a request that has called Reserve. It reports false if the key's queue
 // is full, or if the zone is full and no key with more waiters gives up a place.
 func (w *Waiter) Stay(most Limits) bool {
-	if w.queues.WaitingFor(w.key) >= most.OfKey || !w.queues.makeRoom(w.key, most) {
+	if w.queues.WaitingFor(w.key) >= most.OfKey || !w.queues.takePlace(w.key, most) {
 		return false
 	}
 	w.shard.Lock()
 	defer w.shard.Unlock()
 	if w.queue.waiting.Requests >= most.OfKey {
-		return false
-	}
-	if w.queues.waiting.Add(1) > most.OfZone {
 		w.queues.waiting.Add(-1)
 		return false
 	}

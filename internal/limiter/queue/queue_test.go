@@ -2,6 +2,8 @@ package queue
 
 import (
 	"fmt"
+	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -56,6 +58,44 @@ func TestQueuesAreBoundedAndCountedUntilTheyEmpty(t *testing.T) {
 	}
 	if qs.Waiting() != 0 || qs.Keys() != 0 || budget.Used() != 0 || qs.WakeFirst(store.Key{1}) {
 		t.Errorf("%d wait for %d keys, in %d bytes", qs.Waiting(), qs.Keys(), budget.Used())
+	}
+}
+
+func TestRequestsThatArriveTogetherInAFullZoneEachKeepThePlaceTheyFree(t *testing.T) {
+	const places, arriving = 2000, 1000
+	most := Limits{OfKey: places, OfZone: places}
+	for order, joins := range map[string]func(*Queues, store.Key) bool{
+		"arrival": func(qs *Queues, key store.Key) bool {
+			w, _ := qs.Join(key, 1, perSecond(9))
+			w.Reserve()
+			return w.Stay(most)
+		},
+		"fair": func(qs *Queues, key store.Key) bool {
+			w := qs.JoinFlow(key, 1, perSecond(9), Flow{ClassWeight: 1, Weight: 1}, most)
+			w.shard.Lock()
+			defer w.shard.Unlock()
+			return !w.turnedAway
+		},
+	} {
+		qs, hog := New(new(keymap.Budget)), store.Key{9}
+		for range places {
+			joins(qs, hog)
+		}
+		var refused atomic.Int64
+		var keys sync.WaitGroup
+		for key := range byte(4) {
+			keys.Go(func() {
+				for range arriving / 4 {
+					if !joins(qs, store.Key{key}) {
+						refused.Add(1)
+					}
+				}
+			})
+		}
+		keys.Wait()
+		if refused.Load() > 0 || qs.Waiting() != places || qs.WaitingFor(hog) != places-arriving {
+			t.Errorf("%s: %d were refused and %d wait, %d of them for the longest queue's key", order, refused.Load(), qs.Waiting(), qs.WaitingFor(hog))
+		}
 	}
 }
 
