@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/caddyslidingratelimit/caddy-sliding-ratelimit/algorithms"
@@ -208,6 +209,7 @@ func TestASwarmThatFillsTheQueueTurnsOnlyItsOwnAway(t *testing.T) {
 			}
 		})
 		time.Sleep(2 * time.Second)
+		synctest.Wait() // for the request that arrives at this moment
 		if waiting := f.a.Waiting(); waiting < queue.MaxPerKey-4 || waiting > queue.MaxPerKey {
 			t.Errorf("%d wait", waiting)
 		}

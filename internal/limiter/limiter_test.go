@@ -223,7 +223,8 @@ func TestAnObservedRequestNeverWaits(t *testing.T) {
 func TestAPlainDecisionAllocatesNothing(t *testing.T) {
 	clock := newClock()
 	n := newNode(t, Policy{Count: CountPassed}, clock, nil, 0)
-	if allocations := testing.AllocsPerRun(100, func() {
+	// The race detector has a sync.Pool drop items at random, so the average needs many runs.
+	if allocations := testing.AllocsPerRun(5000, func() {
 		clock.Add(20_000)
 		n.Take(context.Background(), &Request{Limits: n.limits, Cost: 1})
 	}); allocations != 0 {
