@@ -141,6 +141,11 @@ var recipes = map[string]func(f *fixture){
 		}
 		f.posts("200", "/v1/chat?usage=1", gzipped(`{"background": false}`), append(acme, "Content-Encoding", "gzip")...)
 		f.posts("200", "/v1beta/models/large:generateContent?usage=1", `{"contents": []}`, "X-Api-Key", "key-of-acme")
+		f.Expect("200", "/v1/models", append(acme, "X-Api-Key", "key-of-acme")...)
+		f.Expect("200", "/v1/models", "Authorization", "Bearer", "X-Api-Key", "key-of-acme")
+		f.Expect("401", "/v1/models")
+		f.Expect("401", "/v1/models", "Authorization", "Bearer {header.X-Other}", "X-Other", "key-of-acme")
+		f.Expect("401", "/v1/models", "X-Api-Key", "{header.X-Other}", "X-Other", "key-of-acme")
 		f.posts("200", "/v1/responses/r/cancel", "", acme...)
 		f.Expect("200*40", "/v1/models", acme...)
 		refusal := f.posts("200*3 429", "/v1/chat?events=3&usage=15000", `{"model": "large"}`, acme...).Has("X-Should-Retry", "true")
