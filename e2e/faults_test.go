@@ -286,10 +286,13 @@ func TestAnIdleNodeLeavesItsStoreAlone(t *testing.T) {
 			t.Fatal("the node has not used the relay")
 		}
 		// The node may still tidy up after its start.
-		n.await("six seconds without a word", func() bool {
+		testserver.Eventually(t, "six seconds without a request", func() error {
 			before := relay.Requests()
 			time.Sleep(6 * time.Second)
-			return relay.Requests() == before
+			if sent := relay.Requests() - before; sent > 0 {
+				return fmt.Errorf("the relay got %d, and the last was %q", sent, relay.LastRequest())
+			}
+			return nil
 		})
 	})
 }

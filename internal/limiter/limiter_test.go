@@ -23,6 +23,7 @@ import (
 type node struct {
 	*Limiter
 	store                  *shared.Store // nil in memory, and on synctest's clock
+	cleanup                func(func())  // nil likewise
 	limits                 *store.Limits
 	refundable             bool
 	calls, busy, fallbacks atomic.Int64
@@ -69,7 +70,7 @@ func nodeOn(t *testing.T, policy Policy, clock func() int64, s *shared.Store) *n
 	t.Cleanup(s.Close)
 	n := nodeOver(policy, clock, s)
 	t.Cleanup(n.Close)
-	n.store = s
+	n.store, n.cleanup = s, t.Cleanup
 	return n
 }
 
@@ -91,6 +92,10 @@ func (n *node) ask(ctx context.Context, r Request) ticket {
 	d, reserved := n.Take(ctx, &r)
 	if d.Source == decision.FromFallback {
 		n.fallbacks.Add(1)
+	}
+	if reserved != nil && n.cleanup != nil {
+		// Or its heartbeats would outlive the test, and reach the next user of the server's port.
+		n.cleanup(reserved.End)
 	}
 	return ticket{d, reserved}
 }

@@ -18,6 +18,7 @@ type Relay struct {
 	perByte     atomic.Int64 // nanoseconds, towards the server
 	connections atomic.Int64
 	requests    atomic.Int64
+	lastRequest atomic.Value // a string
 
 	trigger atomic.Pointer[[]byte]
 	toGo    atomic.Int64
@@ -91,6 +92,12 @@ func (r *Relay) Connections() int64 { return r.connections.Load() }
 // Requests returns how many times clients have sent something.
 func (r *Relay) Requests() int64 { return r.requests.Load() }
 
+// LastRequest returns the start of what a client sent last.
+func (r *Relay) LastRequest() string {
+	request, _ := r.lastRequest.Load().(string)
+	return request
+}
+
 // CutReplyTo delivers the nth request from now that contains text, waits until the
 // server answers it, and then drops the connection instead of that answer.
 func (r *Relay) CutReplyTo(text string, n int) {
@@ -126,6 +133,7 @@ func (r *Relay) serve(client net.Conn) {
 	go r.forward(server, client, hangUp, func([]byte) bool { return !cut.Load() })
 	r.forward(client, server, hangUp, func(data []byte) bool {
 		r.requests.Add(1)
+		r.lastRequest.Store(string(data[:min(len(data), 500)]))
 		if trigger := r.trigger.Load(); trigger != nil && bytes.Contains(data, *trigger) && r.toGo.Add(-1) == 0 {
 			cut.Store(true)
 		}
