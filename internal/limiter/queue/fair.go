@@ -73,24 +73,22 @@ func (qs *Queues) WaitingIn(class int) int { return int(qs.inClass[class].Load()
 // JoinFlow has a request wait in the fair order. It returns nil if the request would wait behind too
 // many. If the queue is full, the longest flow's newest waiter is turned away, which may be this one.
 func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Flow, most Limits) *Waiter {
-	zoneIsFull := !qs.takePlace(key, most)
-	if zoneIsFull {
-		qs.waiting.Add(1) // for the place of the waiter that is turned away below
+	qs.joining.Lock()
+	defer qs.joining.Unlock()
+	if f.MaxAhead > 0 && qs.waitingOfClass(key, f.Class) > f.MaxAhead {
+		return nil
 	}
+	zoneIsFull := !qs.makeRoom(key, most)
 	w := qs.lockedWaiter(key, cost, limits)
 	defer w.shard.Unlock()
 	q := w.queue
 	if q.fair == nil {
 		q.fair = &fairOrder{classes: newFlowSet(), usual: cmp.Or(float64(f.Guess), firstGuess)}
 	}
-	o, classID := q.fair, store.Key{byte(f.Class)}
-	if class := o.classes.byID[classID]; f.MaxAhead > 0 && class != nil && class.waiting > f.MaxAhead {
-		qs.waiting.Add(-1)
-		return nil
-	}
 
+	o := q.fair
 	o.arrivals++
-	class := o.classes.arrive(classID, f.ClassWeight, o.arrivals)
+	class := o.classes.arrive(classID(f.Class), f.ClassWeight, o.arrivals)
 	if class.members == nil {
 		class.members = newFlowSet()
 	}
@@ -99,6 +97,7 @@ func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Fl
 	own.count(1, 0)
 	w.countedIn = &q.waiting
 	w.countedIn.add(1, cost)
+	qs.waiting.Add(1)
 	qs.inClass[f.Class].Add(1)
 
 	if zoneIsFull || q.waiting.Requests > most.OfKey {
@@ -106,6 +105,20 @@ func (qs *Queues) JoinFlow(key store.Key, cost int64, limits *store.Limits, f Fl
 	}
 	o.advance()
 	return w
+}
+
+func classID(class int) store.Key { return store.Key{byte(class)} }
+
+// waitingOfClass returns how many of a key's requests in a class are yet to be chosen.
+func (qs *Queues) waitingOfClass(key store.Key, class int) int {
+	shard := qs.byKey.Lock(key)
+	defer shard.Unlock()
+	if q := shard.Get(key); q != nil && q.fair != nil {
+		if c := q.fair.classes.byID[classID(class)]; c != nil {
+			return c.waiting
+		}
+	}
+	return 0
 }
 
 // next returns the waiter to choose, or nil if every waiter is asking.

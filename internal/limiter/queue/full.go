@@ -7,13 +7,12 @@ import "github.com/caddyslidingratelimit/caddy-sliding-ratelimit/internal/store"
 // The longest queue in a sample of this many keys gives way, so that a flood costs little to turn away.
 const evictionSample = 64
 
-// takePlace counts one more of a key's requests as waiting, and reports whether it could. If the
-// zone is full, a queue longer than the key's would become gives up its newest waiter.
-func (qs *Queues) takePlace(key store.Key, most Limits) bool {
-	for waiting := qs.waiting.Load(); waiting < most.OfZone; waiting = qs.waiting.Load() {
-		if qs.waiting.CompareAndSwap(waiting, waiting+1) {
-			return true
-		}
+// makeRoom reports whether the zone has a place for one more of a key's requests. If the zone is
+// full, a queue longer than the key's would become gives up its newest waiter.
+// The caller must hold qs.joining.
+func (qs *Queues) makeRoom(key store.Key, most Limits) bool {
+	if qs.waiting.Load() < most.OfZone {
+		return true
 	}
 	longest, length := key, qs.WaitingFor(key)+1
 	qs.byKey.Sample(evictionSample, func(other store.Key, q *queue) {
@@ -26,13 +25,10 @@ func (qs *Queues) takePlace(key store.Key, most Limits) bool {
 	}
 	shard := qs.byKey.Lock(longest)
 	defer shard.Unlock()
-	w := shard.Get(longest).newest()
-	if w == nil {
-		return false
+	if w := shard.Get(longest).newest(); w != nil {
+		w.turnAway()
 	}
-	qs.waiting.Add(1) // first, or another request could take the place that is freed
-	w.turnAway()
-	return true
+	return qs.waiting.Load() < most.OfZone
 }
 
 // WaitingFor returns how many of a key's requests wait.

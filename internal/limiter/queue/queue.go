@@ -5,6 +5,7 @@ package queue
 import (
 	"context"
 	"math"
+	"sync"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -20,6 +21,10 @@ type Queues struct {
 	byKey         keymap.Map[*queue]
 	keys, waiting atomic.Int64
 	inClass       [Classes]atomic.Int64
+
+	// joining has requests become waiters one at a time. In a rush they would otherwise go by stale
+	// lengths, and turn waiters away for nothing. It is locked before any shard.
+	joining sync.Mutex
 }
 
 // New returns queues that count their bytes in budget.
@@ -122,15 +127,14 @@ func (w *Waiter) Reserve() (ahead Load) {
 // Stay makes a waiter of a request that has called Reserve. It reports false if the key's queue
 // is full, or if the zone is full and no key with more waiters gives up a place.
 func (w *Waiter) Stay(most Limits) bool {
-	if w.queues.WaitingFor(w.key) >= most.OfKey || !w.queues.takePlace(w.key, most) {
+	w.queues.joining.Lock()
+	defer w.queues.joining.Unlock()
+	if w.queues.WaitingFor(w.key) >= most.OfKey || !w.queues.makeRoom(w.key, most) {
 		return false
 	}
 	w.shard.Lock()
 	defer w.shard.Unlock()
-	if w.queue.waiting.Requests >= most.OfKey {
-		w.queues.waiting.Add(-1)
-		return false
-	}
+	w.queues.waiting.Add(1)
 	w.countedIn.add(-1, w.cost)
 	w.countedIn = &w.queue.waiting
 	w.countedIn.add(1, w.cost)

@@ -61,32 +61,35 @@ func TestQueuesAreBoundedAndCountedUntilTheyEmpty(t *testing.T) {
 	}
 }
 
+// joinsByOrder have a request wait, and report whether it has got a place.
+var joinsByOrder = map[string]func(*Queues, store.Key, Limits) bool{
+	"arrival": func(qs *Queues, key store.Key, most Limits) bool {
+		w, _ := qs.Join(key, 1, perSecond(9))
+		w.Reserve()
+		return w.Stay(most)
+	},
+	"fair": func(qs *Queues, key store.Key, most Limits) bool {
+		w := qs.JoinFlow(key, 1, perSecond(9), Flow{ClassWeight: 1, Weight: 1}, most)
+		w.shard.Lock()
+		defer w.shard.Unlock()
+		return !w.turnedAway
+	},
+}
+
 func TestRequestsThatArriveTogetherInAFullZoneEachKeepThePlaceTheyFree(t *testing.T) {
 	const places, arriving = 2000, 1000
 	most := Limits{OfKey: places, OfZone: places}
-	for order, joins := range map[string]func(*Queues, store.Key) bool{
-		"arrival": func(qs *Queues, key store.Key) bool {
-			w, _ := qs.Join(key, 1, perSecond(9))
-			w.Reserve()
-			return w.Stay(most)
-		},
-		"fair": func(qs *Queues, key store.Key) bool {
-			w := qs.JoinFlow(key, 1, perSecond(9), Flow{ClassWeight: 1, Weight: 1}, most)
-			w.shard.Lock()
-			defer w.shard.Unlock()
-			return !w.turnedAway
-		},
-	} {
+	for order, joins := range joinsByOrder {
 		qs, hog := New(new(keymap.Budget)), store.Key{9}
 		for range places {
-			joins(qs, hog)
+			joins(qs, hog, most)
 		}
 		var refused atomic.Int64
 		var keys sync.WaitGroup
 		for key := range byte(4) {
 			keys.Go(func() {
 				for range arriving / 4 {
-					if !joins(qs, store.Key{key}) {
+					if !joins(qs, store.Key{key}, most) {
 						refused.Add(1)
 					}
 				}
@@ -96,6 +99,42 @@ func TestRequestsThatArriveTogetherInAFullZoneEachKeepThePlaceTheyFree(t *testin
 		if refused.Load() > 0 || qs.Waiting() != places || qs.WaitingFor(hog) != places-arriving {
 			t.Errorf("%s: %d were refused and %d wait, %d of them for the longest queue's key", order, refused.Load(), qs.Waiting(), qs.WaitingFor(hog))
 		}
+	}
+}
+
+func TestARushOnOneKeyOfAFullZoneTakesJustItsShare(t *testing.T) {
+	most := Limits{OfKey: 60, OfZone: 120}
+	for order, joins := range joinsByOrder {
+		for range 100 {
+			qs, rushed := New(new(keymap.Budget)), store.Key{9}
+			for i := range byte(most.OfZone) {
+				joins(qs, store.Key{i % 2}, most)
+			}
+			var rush sync.WaitGroup
+			start := make(chan struct{})
+			for range 2 * most.OfKey {
+				rush.Go(func() {
+					<-start
+					joins(qs, rushed, most)
+				})
+			}
+			close(start)
+			rush.Wait()
+			if qs.Waiting() != 120 || qs.WaitingFor(rushed) != 40 {
+				t.Fatalf("%s: %d wait, %d of them for the rushed key; want 120 and 40", order, qs.Waiting(), qs.WaitingFor(rushed))
+			}
+		}
+	}
+}
+
+func TestARequestThatWillNotWaitTurnsNobodyAway(t *testing.T) {
+	qs, most := New(new(keymap.Budget)), Limits{OfKey: 10, OfZone: 10}
+	for _, key := range []byte{1, 1, 1, 2, 2, 2, 2, 2, 2, 2} {
+		joinsByOrder["fair"](qs, store.Key{key}, most)
+	}
+	w := qs.JoinFlow(store.Key{1}, 1, perSecond(9), Flow{ClassWeight: 1, Weight: 1, MaxAhead: 1}, most)
+	if w != nil || qs.Waiting() != 10 {
+		t.Errorf("it has joined: %t, and %d wait", w != nil, qs.Waiting())
 	}
 }
 
