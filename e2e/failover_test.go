@@ -141,6 +141,7 @@ func TestAFrozenClusterMasterAffectsOnlyItsOwnKeys(t *testing.T) {
 
 	frozen.Thaw()
 	awaitSharedCounting(n, n)
+	n.awaitLog("store up")
 	if down, up := n.logged("store down"), n.logged("store up"); len(down) != 1 || len(up) != 1 {
 		t.Errorf("want one line each way; got %q and %q", down, up)
 	}

@@ -37,11 +37,11 @@ func (n *node) expectOnError(key string) {
 var freshKeys atomic.Int64
 
 // awaitSharedCounting waits until the nodes admit the limit of /deny between
-// them, for enough fresh keys to reach every shard.
+// them, for enough fresh keys to reach every shard. Forty miss one of three once in ten million tries.
 func awaitSharedCounting(a, b *node) {
 	a.t.Helper()
 	a.await("shared counting", func() bool {
-		for range 12 {
+		for range 40 {
 			key := fmt.Sprint("fresh", freshKeys.Add(1))
 			for i, n := range []*node{a, b, a, b} {
 				if n.get("/deny", "X-Key", key).status != []int{200, 200, 429, 429}[i] {
@@ -90,6 +90,7 @@ func TestAnOutageIsCalmAndEndsUnaided(t *testing.T) {
 
 				steps[1](s.Process)
 				awaitSharedCounting(a, b)
+				a.await("the outage's end in the log", func() bool { return len(a.logged("store up")) > ups })
 				if down, up := a.logged("store down")[downs:], a.logged("store up")[ups:]; len(down) != 1 || len(up) != 1 {
 					t.Errorf("want one line each way; got %q and %q", down, up)
 				}
