@@ -18,7 +18,7 @@ type Relay struct {
 	perByte     atomic.Int64 // nanoseconds, towards the server
 	connections atomic.Int64
 	requests    atomic.Int64
-	lastRequest atomic.Value // a string
+	lastRequest atomic.Pointer[string]
 
 	trigger atomic.Pointer[[]byte]
 	toGo    atomic.Int64
@@ -94,8 +94,10 @@ func (r *Relay) Requests() int64 { return r.requests.Load() }
 
 // LastRequest returns the start of what a client sent last.
 func (r *Relay) LastRequest() string {
-	request, _ := r.lastRequest.Load().(string)
-	return request
+	if request := r.lastRequest.Load(); request != nil {
+		return *request
+	}
+	return ""
 }
 
 // CutReplyTo delivers the nth request from now that contains text, waits until the
@@ -133,7 +135,7 @@ func (r *Relay) serve(client net.Conn) {
 	go r.forward(server, client, hangUp, func([]byte) bool { return !cut.Load() })
 	r.forward(client, server, hangUp, func(data []byte) bool {
 		r.requests.Add(1)
-		r.lastRequest.Store(string(data[:min(len(data), 500)]))
+		r.lastRequest.Store(new(string(data[:min(len(data), 500)])))
 		if trigger := r.trigger.Load(); trigger != nil && bytes.Contains(data, *trigger) && r.toGo.Add(-1) == 0 {
 			cut.Store(true)
 		}
